@@ -1,0 +1,223 @@
+"""The two clients. They differ only in how they wait."""
+
+import asyncio
+import random
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, closing, contextmanager
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
+
+import httpx
+from numpy.typing import NDArray
+
+from sparse8_client import calls
+from sparse8_client.calls import Call, T, Version
+from sparse8_client.errors import ClientError, TransportError
+from sparse8_client.tensors import Inference
+
+Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
+Progress: TypeAlias = Callable[[Literal["send", "receive"], int, int | None], None]
+
+CHUNK_BYTES = 1 << 20
+LONGEST_PAUSE = 10.0
+
+
+class _BaseClient(Generic[Http]):
+    _http_class: type[Http]
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        api_key: str | None = None,
+        *,
+        timeout: float | None = 120.0,
+        retries: int = 3,
+        progress: Progress | None = None,
+    ) -> None:
+        """`timeout` bounds each wait on the network. A 503 is tried again `retries` times."""
+        if api_key and not re.fullmatch(r"[ -~]*[!-~]", api_key):
+            raise ClientError("api_key must be printable ASCII, with no line break or last space")
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._http: Http = self._http_class(base_url=_url(url), headers=headers, timeout=timeout)
+        self._retries = retries
+        self._progress: Progress = progress or (lambda direction, done, total: None)
+
+    def _request(self, call: Call[T], chunks: Any) -> httpx.Request:
+        return self._http.build_request(
+            call.method,
+            call.path,
+            params=call.query,
+            headers=call.headers | {"Content-Length": str(len(call.body))},
+            content=chunks if len(call.body) > CHUNK_BYTES else call.body,
+        )
+
+    def _chunks(self, body: bytes) -> Iterator[bytes]:
+        for start in range(0, len(body), CHUNK_BYTES):
+            yield body[start : start + CHUNK_BYTES]
+            self._progress("send", min(start + CHUNK_BYTES, len(body)), len(body))
+
+    def _report_received(self, response: httpx.Response) -> None:
+        length = response.headers.get("Content-Length")
+        self._progress("receive", response.num_bytes_downloaded, int(length) if length else None)
+
+    def _pause(self, response: httpx.Response, attempt: int) -> float | None:
+        """Seconds to wait before trying again; None if this answer is final."""
+        if response.status_code != 503 or attempt >= self._retries:
+            return None
+        asked = response.headers.get("Retry-After", "")
+        seconds = float(asked) if asked.isdecimal() else 0.25 * 2.0 ** min(attempt, 6)
+        # Jitter keeps clients that were refused together from returning together.
+        return min(seconds * random.uniform(1, 1.25), LONGEST_PAUSE)
+
+    @contextmanager
+    def _transport_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.RequestError as cause:
+            url = self._http.base_url.copy_with(userinfo=b"")
+            reason = str(cause) or type(cause).__name__
+            raise TransportError(f"no answer from {url}: {reason}") from cause
+
+
+def _url(text: str) -> httpx.URL:
+    rule = "it must be like http://127.0.0.1:8000"
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL as cause:
+        raise ClientError(f"url is not valid ({cause}); {rule}") from None
+    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
+        raise ClientError(f"url is {text!r}; {rule}")
+    return url
+
+
+class Client(_BaseClient[httpx.Client]):
+    """A connection pool to one server. Threads may share it."""
+
+    _http_class = httpx.Client
+
+    def upload(
+        self,
+        name: str,
+        source: Any,
+        *,
+        format: str | None = None,
+        layers: Sequence[str] | None = None,
+    ) -> dict[str, Any]:
+        """Store a path, bytes, a layer, a model, a state or PyTorch's 12-tuple as a new version."""
+        return self._send(calls.upload(name, source, format, layers))
+
+    def infer(
+        self, name: str, x: Any, *, version: Version = None, **parameters: Any
+    ) -> NDArray[Any]:
+        """Run a model on `x`. The parameters are those of a layer's call."""
+        return self._send(calls.infer(name, x, version, parameters)).output
+
+    def infer_with_details(
+        self, name: str, x: Any, *, version: Version = None, **parameters: Any
+    ) -> Inference:
+        """Like `infer`, with the version that answered and an 8-bit output's pair."""
+        return self._send(calls.infer(name, x, version, parameters))
+
+    def models(self) -> list[dict[str, str]]:
+        """The `name`, `version` and `state` of each stored version."""
+        return self._send(calls.models())
+
+    def metadata(self, name: str, *, version: Version = None) -> dict[str, Any]:
+        return self._send(calls.metadata(name, version))
+
+    def download(self, name: str, *, version: Version = None, format: str = "safetensors") -> bytes:
+        return self._send(calls.download(name, version, format))
+
+    def delete(self, name: str, *, version: Version = None) -> None:
+        """Delete one version, or all of them."""
+        self._send(calls.delete(name, version))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _send(self, call: Call[T]) -> T:
+        attempt = 0
+        while True:
+            request, body = self._request(call, self._chunks(call.body)), bytearray()
+            with self._transport_errors(), closing(self._http.send(request, stream=True)) as answer:
+                for chunk in answer.iter_bytes():
+                    body += chunk
+                    self._report_received(answer)
+            if (pause := self._pause(answer, attempt)) is None:
+                return call.result(answer, body)
+            time.sleep(pause)
+            attempt += 1
+
+
+class AsyncClient(_BaseClient[httpx.AsyncClient]):
+    """`Client` for asyncio: the same methods, awaited."""
+
+    _http_class = httpx.AsyncClient
+
+    async def upload(
+        self,
+        name: str,
+        source: Any,
+        *,
+        format: str | None = None,
+        layers: Sequence[str] | None = None,
+    ) -> dict[str, Any]:
+        return await self._send(await asyncio.to_thread(calls.upload, name, source, format, layers))
+
+    async def infer(
+        self, name: str, x: Any, *, version: Version = None, **parameters: Any
+    ) -> NDArray[Any]:
+        return (await self._send(calls.infer(name, x, version, parameters))).output
+
+    async def infer_with_details(
+        self, name: str, x: Any, *, version: Version = None, **parameters: Any
+    ) -> Inference:
+        return await self._send(calls.infer(name, x, version, parameters))
+
+    async def models(self) -> list[dict[str, str]]:
+        return await self._send(calls.models())
+
+    async def metadata(self, name: str, *, version: Version = None) -> dict[str, Any]:
+        return await self._send(calls.metadata(name, version))
+
+    async def download(
+        self, name: str, *, version: Version = None, format: str = "safetensors"
+    ) -> bytes:
+        return await self._send(calls.download(name, version, format))
+
+    async def delete(self, name: str, *, version: Version = None) -> None:
+        await self._send(calls.delete(name, version))
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def _send(self, call: Call[T]) -> T:
+        attempt = 0
+        while True:
+            request, body = self._request(call, self._async_chunks(call.body)), bytearray()
+            with self._transport_errors():
+                async with aclosing(await self._http.send(request, stream=True)) as answer:
+                    async for chunk in answer.aiter_bytes():
+                        body += chunk
+                        self._report_received(answer)
+            if (pause := self._pause(answer, attempt)) is None:
+                return call.result(answer, body)
+            await asyncio.sleep(pause)
+            attempt += 1
+
+    async def _async_chunks(self, body: bytes) -> AsyncIterator[bytes]:
+        for chunk in self._chunks(body):
+            yield chunk
