@@ -1,0 +1,84 @@
+"""Files to validated states and back: one module a format, each with `scan` and perhaps `write`."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from os import PathLike
+from pathlib import PurePath
+
+from sparse8 import values
+from sparse8.errors import FormatError, ParameterError, shown
+from sparse8.formats import json as json
+from sparse8.formats.contents import Contents
+from sparse8.formats.limits import DEFAULT_LIMITS
+from sparse8.formats.limits import Limits as Limits
+from sparse8.state import LayerState, check_chain
+
+READABLE = ("json", "safetensors", "pytorch", "onnx", "qcir")
+WRITABLE = ("json", "safetensors", "qcir")
+_EXTENSIONS = {
+    ".json": "json",
+    ".safetensors": "safetensors",
+    ".pt": "pytorch",
+    ".pth": "pytorch",
+    ".onnx": "onnx",
+    ".qcir": "qcir",
+}
+
+
+def format_of(path: str | PathLike[str]) -> str:
+    name = PurePath(path)
+    if name.suffix.lower() not in _EXTENSIONS:
+        raise FormatError(
+            f"the extension of {shown(name.name)} is unknown; "
+            f"it must be one of {', '.join(_EXTENSIONS)}"
+        )
+    return _EXTENSIONS[name.suffix.lower()]
+
+
+def scan(data: bytes, format: str, limits: Limits = DEFAULT_LIMITS) -> Contents:
+    """List a file's layers."""
+    values.choice(format, "format", READABLE, ParameterError)
+    if not data:
+        raise FormatError(f"the file is empty; it must hold a model in the {format} format")
+    try:
+        contents: Contents = import_module(f"{__name__}.{format}").scan(data, limits)
+    except FormatError as error:
+        likely = _likely_format(data)
+        if likely in (None, format):
+            raise
+        raise FormatError(
+            f"format is {format}, but the file looks like {likely} ({error})"
+        ) from None
+    return contents
+
+
+def read(
+    data: bytes, format: str, layers: Sequence[str] | None = None, limits: Limits = DEFAULT_LIMITS
+) -> list[LayerState]:
+    """A file's model, or the named layers of it, as a checked chain. Arrays may view `data`."""
+    return scan(data, format, limits).pick(layers, limits)
+
+
+def write(states: Sequence[LayerState], format: str) -> bytes:
+    values.choice(format, "format", WRITABLE, ParameterError)
+    check_chain(states)
+    data: bytes = import_module(f"{__name__}.{format}").write(states)
+    return data
+
+
+def _likely_format(data: bytes) -> str | None:
+    """A guess from the first bytes, only to explain a failure."""
+    head = bytes(data[:64])
+    if head.startswith(b"PK\3\4"):
+        return "pytorch"
+    if head[4:10] == b'\0\0\0\0{"':
+        return "safetensors"
+    if head.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer; fetch the real file with `git lfs pull`"
+    if head.startswith(b"\x1f\x8b"):
+        return "gzip; decompress it first"
+    if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
+        return "json"
+    if head[1:4] == b"\0\0\0":
+        return "qcir"
+    return "onnx" if head[:1] == b"\x08" and head[2:3] in (b"\x12", b"\x3a") else None

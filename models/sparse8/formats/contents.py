@@ -1,0 +1,91 @@
+"""What every reader returns: a file's layers by name, not yet decoded."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
+from sparse8.formats.limits import Limits
+from sparse8.state import LayerState, check_chain
+
+COMPRESS_HINT = "prune and quantize float weights with `sparse8 compress`"
+_MOST_LISTED = 200
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One layer. It is decoded only when picked, so one that we can't run blocks no other."""
+
+    shape: tuple[Any, ...]
+    """`(out_features, in_features)`, as the file claims it."""
+    decode: Callable[[], LayerState]
+
+    @classmethod
+    def of_fields(cls, fields: Any) -> "Entry":
+        known = fields if isinstance(fields, Mapping) else {}
+        shape = known.get("out_features"), known.get("in_features")
+        return cls(shape, partial(LayerState.parse, fields))
+
+
+@dataclass(frozen=True)
+class Contents:
+    entries: Mapping[str, Entry]
+    obstacle: str | None = None
+    """Why the entries, in order, are not the whole model; None if they are."""
+
+    @classmethod
+    def of_chain(cls, layers: Sequence[Any], limits: Limits) -> "Contents":
+        """Mappings of state fields, named by position."""
+        limits.check("max_layers", len(layers), "the number of layers")
+        if not layers:
+            check_chain(layers)
+        return cls({str(index): Entry.of_fields(layer) for index, layer in enumerate(layers)})
+
+    def pick(self, names: Sequence[str] | None, limits: Limits) -> list[LayerState]:
+        """The named layers in that order, or the whole model, as a checked chain."""
+        if isinstance(names, str):
+            names = [names]
+        if not names and self.obstacle:
+            raise FormatError(f"{self.obstacle}. {self._choices()}")
+        names = names or list(self.entries)
+        limits.check("max_layers", len(names), "the number of layers")
+        states, total = [], 0
+        for name in names:
+            states.append(self.decode(name, limits))
+            # Layers may share one stored tensor, so the file's size doesn't bound their sum.
+            total += states[-1].weight_values.nbytes
+            limits.check("max_inflated_bytes", total, "the size of the layers' weights")
+        check_chain(states)
+        return states
+
+    def decode(self, name: str, limits: Limits) -> LayerState:
+        if not isinstance(name, str) or name not in self.entries:
+            raise ParameterError(f"layer is {shown(name)}, which the file lacks. {self._choices()}")
+        with blaming(f"layer {shown(name)}" if len(self.entries) > 1 else None):
+            state = self.entries[name].decode()
+            limits.check("max_features", state.out_features, "out_features")
+            limits.check("max_features", state.in_features, "in_features")
+        return state
+
+    def _choices(self) -> str:
+        listed = [
+            f"{shown(name)} {shown(list(entry.shape))}"
+            for name, entry in islice(self.entries.items(), _MOST_LISTED)
+        ]
+        if len(self.entries) > _MOST_LISTED:
+            listed.append(f"and {len(self.entries) - _MOST_LISTED} more (see `sparse8 inspect`)")
+        return f"Pick with layer=NAME, repeated for a chain, from: {', '.join(listed)}"
+
+
+@contextmanager
+def blaming(subject: str | None) -> Iterator[None]:
+    """Put `subject` ahead of the message of any error about bad input."""
+    try:
+        yield
+    except Sparse8Error as error:
+        if subject is None:
+            raise
+        raise type(error)(f"{subject}: {error}") from None

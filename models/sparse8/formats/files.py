@@ -1,0 +1,32 @@
+"""Models to and from files, in the format that the extension names."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from sparse8 import formats
+from sparse8.errors import ParameterError, shown
+from sparse8.formats.atomic import write_atomically
+from sparse8.layer import SparseLinear
+from sparse8.model import Model
+from sparse8.state import LayerState
+
+
+def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Model:
+    """Open a `.json`, `.safetensors`, `.pt`, `.pth`, `.onnx` or `.qcir` file.
+
+    `layers` picks and orders the file's layers by name, as `sparse8 inspect` lists them.
+    """
+    format = formats.format_of(path)
+    states = formats.read(Path(path).read_bytes(), format, layers)
+    return Model([SparseLinear.from_state(state) for state in states])
+
+
+def save(model: Model | SparseLinear, path: str | PathLike[str]) -> None:
+    """Write a model or a layer as `.safetensors`, `.json` or `.qcir`."""
+    if not isinstance(model, Model | SparseLinear):
+        raise ParameterError(f"model is {shown(model)}; it must be a Model or a SparseLinear")
+    format = formats.format_of(path)
+    layers = model.layers if isinstance(model, Model) else [model]
+    states = [LayerState.parse(layer.to_state()) for layer in layers]
+    write_atomically(path, formats.write(states, format))

@@ -1,0 +1,50 @@
+"""`sparse8 inspect` and `sparse8 convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Layers = Annotated[
+    list[str] | None,
+    typer.Option("--layer", metavar="NAME", help="Pick a layer by name. Repeat to order several."),
+]
+
+
+def inspect(
+    file: Annotated[Path, typer.Argument(help="A .json, .safetensors, .pt, .onnx or .qcir file.")],
+    image: Annotated[
+        Path | None, typer.Argument(help="With --plot: draw to this .png, .svg or .pdf instead.")
+    ] = None,
+    layer: Layers = None,
+    plot: Annotated[bool, typer.Option("--plot", help="Draw where the blocks are.")] = False,
+) -> None:
+    """List a file's layers: shapes, blocks, sparsity and quantization."""
+    from sparse8 import formats
+    from sparse8_service.cli import inspection
+
+    if image and not plot:
+        raise typer.BadParameter("inspect reads one file; a second names the image of --plot")
+    format = formats.format_of(file)
+    layers = inspection.describe(formats.scan(file.read_bytes(), format), layer)
+    if image:
+        inspection.save_plot(layers, image)
+    elif plot:
+        inspection.print_plot(layers)
+
+
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="Any file that inspect reads.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors, .json or .qcir.")],
+    layer: Layers = None,
+) -> None:
+    """Write a file's model in the format that OUT's extension names."""
+    from sparse8 import formats
+    from sparse8.formats.atomic import write_atomically
+
+    source_format, target_format = formats.format_of(source), formats.format_of(target)
+    states = formats.read(source.read_bytes(), source_format, layer)
+    data = formats.write(states, target_format)
+    write_atomically(target, data)
+    count = f"{len(states)} layer{'s' * (len(states) > 1)}"
+    typer.echo(f"Wrote {count} to {str(target)!r} ({len(data):,} bytes)")

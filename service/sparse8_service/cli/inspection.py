@@ -1,0 +1,124 @@
+"""What `sparse8 inspect` shows: a table of layers, and a map of each one's blocks."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.panel import Panel
+from rich.table import Table
+from rich.text import Text
+
+from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
+from sparse8.formats.atomic import write_atomically
+from sparse8.formats.contents import Contents
+from sparse8.formats.limits import DEFAULT_LIMITS
+from sparse8.state import LayerState
+from sparse8.values import Array
+
+_COLUMNS = ("layer", "out x in", "block", "sparsity", "weights", "input", "output", "then")
+_SHADES = np.array(list(" ░▒▓█"))
+_IMAGE_TYPES = ("png", "svg", "pdf")
+
+
+def describe(contents: Contents, names: Sequence[str] | None) -> dict[str, LayerState]:
+    """Print the table, and return the layers that can run."""
+    layers, refusals = {}, []
+    for name in names or contents.entries:
+        try:
+            layers[name] = contents.decode(name, DEFAULT_LIMITS)
+        except Sparse8Error as error:
+            if names or len(contents.entries) == 1:
+                raise
+            refusals.append(str(error))
+    if not layers:
+        raise FormatError(f"none of the file's layers can run; {refusals[0]}")
+
+    table = Table(*_COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.collapse_padding = True
+    for name, state in layers.items():
+        table.add_row(Text(_printable(name)), *_cells(state))
+    # A name is there to be copied, so the table keeps its full width on any terminal.
+    console = Console(width=10_000, markup=False, highlight=False, emoji=False)
+    console.print(table)
+    for refusal in refusals:
+        console.print(f"Can't run {_printable(refusal)}")
+    if contents.obstacle and not names:
+        console.print(f"Pick layers with --layer: {_printable(contents.obstacle)}.")
+    return layers
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def _cells(state: LayerState) -> tuple[str, ...]:
+    def pair(scale: float | None, zero_point: int | None, absent: str) -> str:
+        return absent if scale is None else f"{scale:.4g}, {zero_point}"
+
+    scheme = "per tensor" if state.per_tensor else "per channel"
+    steps = ("bias" if state.bias is not None else None, state.activation)
+    return (
+        f"{state.out_features} x {state.in_features}",
+        "{}x{}".format(*state.block),
+        f"{state.sparsity:.1%}",
+        scheme + (", asymmetric" if state.weight_zero_points.any() else ""),
+        pair(state.input_scale, state.input_zero_point, "dynamic"),
+        pair(state.output_scale, state.output_zero_point, "float"),
+        ", ".join(step for step in steps if step not in (None, "none")) or "-",
+    )
+
+
+def density(state: LayerState, most: tuple[int, int]) -> Array:
+    """The share of blocks present in each cell of a map at most `most` cells in size."""
+    shape = min(most[0], state.grid[0]), min(most[1], state.grid[1])
+    # Block i of n falls in cell i * cells // n.
+    rows = np.arange(state.grid[0]) * shape[0] // state.grid[0]
+    columns = state.col_block_indices.astype(np.int64) * shape[1] // state.grid[1]
+    cells = np.repeat(rows, np.diff(state.row_block_indices)) * shape[1] + columns
+    height, width = (
+        np.diff(-(-np.arange(size + 1) * blocks // size))
+        for size, blocks in zip(shape, state.grid, strict=True)
+    )
+    return np.bincount(cells, minlength=math.prod(shape)).reshape(shape) / np.outer(height, width)
+
+
+def print_plot(layers: Mapping[str, LayerState]) -> None:
+    console = Console()
+    shades = _SHADES if console.encoding.startswith("utf") else np.array(list(" .:+#"))
+    for name, state in layers.items():
+        # Rounding up keeps a blank for cells with no block at all.
+        levels = np.ceil(density(state, (24, max(1, min(console.width - 2, 96)))) * 4).astype(int)
+        console.print(Text(f"\n{_printable(name)}", "bold"), soft_wrap=True)
+        console.print(Panel.fit(Text("\n".join(map("".join, shades[levels]))), padding=0))
+    console.print(
+        Text(f"Outputs run down, inputs across. {''.join(shades[1:])}: few blocks to all.")
+    )
+
+
+def save_plot(layers: Mapping[str, LayerState], path: Path) -> None:
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in _IMAGE_TYPES:
+        raise ParameterError(f"the image is {shown(path.name)}; it must end in .png, .svg or .pdf")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ParameterError("an image needs matplotlib: pip install 'sparse8[plot]'") from None
+
+    across = math.ceil(math.sqrt(len(layers)))
+    down = math.ceil(len(layers) / across)
+    figure = Figure((5 * across, 4 * down), layout="constrained")
+    for position, (name, state) in enumerate(layers.items(), start=1):
+        axes = figure.add_subplot(down, across, position, xlabel="input", ylabel="output")
+        axes.set_title(_printable(name), fontsize="medium", parse_math=False)
+        extent = 0, state.in_features, state.out_features, 0
+        picture = axes.imshow(
+            density(state, (256, 256)), "Blues", aspect="auto", vmin=0, vmax=1, extent=extent
+        )
+    figure.colorbar(picture, ax=figure.axes, label="share of blocks present")
+    image = io.BytesIO()
+    figure.savefig(image, format=kind)
+    write_atomically(path, image.getvalue())
