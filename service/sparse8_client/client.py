@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager
@@ -36,8 +35,9 @@ class _BaseClient(Generic[Http]):
         progress: Progress | None = None,
     ) -> None:
         """`timeout` bounds each wait on the network. A 503 is tried again `retries` times."""
-        if api_key and not re.fullmatch(r"[ -~]*[!-~]", api_key):
-            raise ClientError("api_key must be printable ASCII, with no line break or last space")
+        api_key = (api_key or "").strip()  # a key read from a file ends in a newline
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise ClientError("api_key must hold only printable ASCII characters")
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http: Http = self._http_class(base_url=_url(url), headers=headers, timeout=timeout)
         self._retries = retries

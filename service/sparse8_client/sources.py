@@ -15,7 +15,6 @@ FORMATS = {
     ".safetensors": "safetensors",
     ".pt": "pytorch",
     ".pth": "pytorch",
-    ".bin": "pytorch",
     ".onnx": "onnx",
     ".qcir": "qcir",
 }

@@ -2,16 +2,29 @@
 
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated, NoReturn
 
 import typer
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+from sparse8_service.cli import compress, files, remote
+from sparse8_service.cli.terminal import printable
+
+# Plain help starts in half the time of Rich's, and never cuts a long flag short.
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(compress.compress)
+app.command()(files.inspect)
+app.command()(files.convert)
+app.command()(remote.upload)
+app.command()(remote.infer)
+app.command("list")(remote.list_models)
+app.command()(remote.download)
+app.command()(remote.delete)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"sparse8 {version('sparse8')}")
         raise typer.Exit
 
@@ -25,10 +38,13 @@ def _options(
     """Exact, fast inference for sparse int8 linear layers on CPUs."""
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one command. A failure that the user can mend is one line and exit status 1."""
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run one command. A failure is one line, with status 2 for bad usage and otherwise 1."""
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="sparse8")
+        sys.exit(app(arguments or ["--help"], prog_name="sparse8", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        _fail(error.format_message(), error.exit_code)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except Exception as error:
@@ -40,7 +56,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(str(error))
 
 
-def _fail(message: str) -> NoReturn:
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
-    print(f"error: {line}", file=sys.stderr)
-    sys.exit(1)
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,29 @@
+"""From float weights to pruned int8 layers."""
+
+from typing import Any
+
+from sparse8.layer import SparseLinear
+from sparse8.pruning.chain import DEFAULT_SPARSITY, Compressor
+from sparse8.pruning.floats import FloatLayer, calibration_rows
+
+
+def compress(
+    weight: Any,
+    bias: Any = None,
+    sparsity: float = DEFAULT_SPARSITY,
+    block: tuple[int, int] = (1, 4),
+    calibration: Any = None,
+    *,
+    activation: str = "none",
+    static: bool = False,
+) -> SparseLinear:
+    """Prune a float `[out, in]` matrix in blocks, and quantize it per channel.
+
+    `sparsity` is the share of blocks removed. Weights that are zero already stay zero.
+    Without `calibration` the smallest blocks go. With it, sample inputs `[..., in]`, the blocks
+    that matter least to the output go, and the rest are refitted to make up for them.
+    `static` also stores input and output pairs, chosen from the samples.
+    """
+    layer = FloatLayer.parse(weight, bias, activation)
+    rows = None if calibration is None else calibration_rows(calibration, layer)
+    return Compressor([layer], block, rows, static).run([sparsity]).layers[0]

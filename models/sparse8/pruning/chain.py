@@ -1,0 +1,104 @@
+"""Prune, then quantize, each layer of a chain in turn."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from sparse8 import values
+from sparse8.dense import block_shape
+from sparse8.errors import ParameterError, shown
+from sparse8.layer import SparseLinear
+from sparse8.pruning import refit
+from sparse8.pruning.blocks import has_blocks_to_lose, largest_blocks
+from sparse8.pruning.floats import FloatLayer, distinct_rows, require_rows, rows_needed
+from sparse8.quantization import choose_qparams, min_max
+from sparse8.values import Array
+
+DEFAULT_SPARSITY = 0.8
+
+# Any smaller, and a nearly dead channel's scale times the input's could fall out of float32.
+SMALLEST_SCALE = 2.0**-80
+
+
+@dataclass(frozen=True, eq=False)
+class Compressed:
+    """A chain after pruning, and the same after quantizing."""
+
+    pruned: list[FloatLayer]
+    layers: list[SparseLinear]
+
+
+class Compressor:
+    """A float chain with its calibration rows, to be compressed at any sparsity."""
+
+    def __init__(
+        self, layers: Sequence[FloatLayer], block: Any, rows: Array | None, static: bool
+    ) -> None:
+        self.layers = layers
+        self.block = block_shape(block)
+        self.rows = rows
+        self.static = values.boolean(static, "static", ParameterError)
+        if rows is not None:
+            widest = max(layer.in_features for layer in layers)
+            require_rows(len(distinct_rows(rows)), rows_needed(widest), widest)
+        elif static:
+            raise ParameterError("static needs calibration, to choose the pairs from")
+
+    def run(
+        self, sparsities: Sequence[float], progress: Callable[[float], None] = lambda share: None
+    ) -> Compressed:
+        """Compress each layer at its sparsity. `progress` hears the share of the work done."""
+        sparsities = [_share(sparsity) for sparsity in sparsities]
+        steps = count(1)
+
+        def on_step() -> None:
+            progress(next(steps) / (refit.STEPS * len(self.layers)))
+
+        done = Compressed([], [])
+        # Each layer is fitted from what the pruned layers before it give to what the float chain
+        # gives, so it also makes up for their errors.
+        exact = x = self.rows
+        for layer, sparsity in zip(self.layers, sparsities, strict=True):
+            pruned, pairs = layer, {}
+            if exact is None or x is None:
+                kept = largest_blocks(layer.weight, self.block, sparsity)
+                pruned = replace(layer, weight=layer.weight * kept)
+            else:
+                product = layer.product(exact)
+                if has_blocks_to_lose(layer.weight, self.block, sparsity):
+                    pruned = refit.prune_and_refit(layer, x, product, self.block, sparsity, on_step)
+                if self.static or layer is not self.layers[-1]:
+                    y = pruned(x)
+                    pairs = _pair("input", x) | _pair("output", y) if self.static else {}
+                    exact, x = layer.finish(product), y
+            done.pruned.append(pruned)
+            done.layers.append(quantized(pruned, self.block, **pairs))
+        return done
+
+
+def quantized(layer: FloatLayer, block: tuple[int, int], **pairs: Any) -> SparseLinear:
+    """Symmetric, per channel: each row's largest weight becomes 127 or -127."""
+    peaks = np.abs(layer.weight).max(axis=1)
+    scales = np.where(peaks > 0, np.maximum(peaks / 127, SMALLEST_SCALE), 1).astype(np.float32)
+    weight = np.rint(layer.weight / scales[:, None]).astype(np.int8)
+    activation = None if layer.activation == "none" else layer.activation
+    return SparseLinear.from_dense(
+        weight, scales, bias=layer.bias, block=block, activation=activation, **pairs
+    )
+
+
+def _pair(side: str, tensor: Array) -> dict[str, Any]:
+    scale, zero_point = choose_qparams(*min_max(tensor))
+    return {f"{side}_scale": scale, f"{side}_zero_point": zero_point}
+
+
+def _share(sparsity: Any) -> float:
+    share = float(values.single(sparsity, "sparsity", ParameterError))
+    if not 0 <= share < 1:
+        raise ParameterError(
+            f"sparsity is {shown(sparsity)}; it must be at least 0 and below 1, such as 0.8"
+        )
+    return share

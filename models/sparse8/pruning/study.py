@@ -1,0 +1,195 @@
+"""What compression cost and what it bought: error on held-out rows, size and speed."""
+
+import math
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparse8.csr import CsrMatrix
+from sparse8.errors import ParameterError, shown
+from sparse8.layer import SparseLinear
+from sparse8.model import Model
+from sparse8.pruning import floats
+from sparse8.pruning.blocks import sparsity_of
+from sparse8.pruning.chain import DEFAULT_SPARSITY, Compressed, Compressor, quantized
+from sparse8.pruning.floats import FloatLayer
+from sparse8.quantization import dequantize
+from sparse8.values import Array
+
+BATCHES = (1, 64)
+RANDOM_ROWS = 256
+RUNS, HELD_OUT_EVERY = 20, 5
+TIMING_SECONDS = 0.1
+ALREADY_PRUNED = 0.25  # a few dead channels leave fewer empty blocks than this
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Distances between outputs, each as a share of the float output's norm."""
+
+    pruning: float
+    quantizing: float
+    total: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    batch: int
+    seconds: float
+    unpruned_seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A compressed chain, and its errors up to and including each layer."""
+
+    model: Model
+    errors: list[Errors]
+
+
+class Study:
+    """Compress a chain at any sparsity, and judge it on rows that the fit never saw.
+
+    With no samples it is judged on random normal rows. `progress` hears the sparsities being
+    tried and the share of that work done.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[FloatLayer],
+        block: Any,
+        samples: Any = None,
+        static: bool = False,
+        progress: Callable[[Sequence[float], float], None] = lambda sparsities, share: None,
+    ) -> None:
+        if samples is None:
+            shape = RANDOM_ROWS, layers[0].in_features
+            fit, held_out = None, np.random.default_rng(0).standard_normal(shape, np.float32)
+        else:
+            widest = max(layer.in_features for layer in layers)
+            fit, held_out = hold_out(floats.calibration_rows(samples, layers[0]), widest)
+        self.compressor = Compressor(layers, block, fit, static)
+        self.held_out = held_out
+        self._progress = progress
+
+    def choose(self, sparsity: float | None, max_error: float | None) -> Trial:
+        """With neither given, layers that came pruned lose nothing more."""
+        if max_error is not None:
+            return self.sparsest_within(max_error)
+        if sparsity is not None:
+            return self.uniform_trial(sparsity)
+        found = (
+            sparsity_of(layer.weight, self.compressor.block) for layer in self.compressor.layers
+        )
+        return self.trial([0 if share >= ALREADY_PRUNED else DEFAULT_SPARSITY for share in found])
+
+    def trial(self, sparsities: Sequence[float]) -> Trial:
+        self._progress(sparsities, 0)
+        done = self.compressor.run(sparsities, lambda share: self._progress(sparsities, share))
+        return Trial(Model(done.layers), self._errors(done))
+
+    def uniform_trial(self, sparsity: float) -> Trial:
+        return self.trial([sparsity] * len(self.compressor.layers))
+
+    def sparsest_within(self, max_error: float) -> Trial:
+        """Bisect the whole percentages for the last one whose error is at most `max_error`."""
+        if not 0 < max_error < 1:
+            raise ParameterError(
+                f"max_error is {shown(max_error)}; it must be above 0 and below 1, such as 0.1"
+            )
+        best = self.uniform_trial(0)
+        if best.errors[-1].total > max_error:
+            raise ParameterError(
+                f"max_error is {shown(max_error)}; it must be at least "
+                f"{best.errors[-1].total:.3g}, the error of quantizing with no pruning"
+            )
+
+        def too_sparse(percent: int) -> bool:
+            nonlocal best
+            trial = self.uniform_trial(percent / 100)
+            if trial.errors[-1].total > max_error:
+                return True
+            best = trial
+            return False
+
+        bisect_left(range(1, 100), True, key=too_sparse)
+        return best
+
+    def times(self, model: Model) -> list[list[Timing]]:
+        """Each layer's speed at each of `BATCHES`."""
+        x = np.resize(self.held_out, (max(BATCHES), model.in_features))
+        times = []
+        for original, layer in zip(self.compressor.layers, model.layers, strict=True):
+            pair = layer, _unpruned(original, layer)
+            times.append([_race(pair, x[:batch]) for batch in BATCHES])
+            x = layer(x)
+        return times
+
+    def _errors(self, done: Compressed) -> list[Errors]:
+        exact = pruned = self.held_out
+        errors = []
+        for index, layer in enumerate(done.pruned):
+            exact = self.compressor.layers[index](exact)
+            product = CsrMatrix.from_dense(layer.weight).matmul(np.ascontiguousarray(pruned.T))
+            pruned = layer.finish(product.T)
+            served = _served(Model(done.layers[: index + 1]), self.held_out)
+            gaps = pruned - exact, served - pruned, served - exact
+            errors.append(Errors(*(_norm(gap) / (_norm(exact) or 1) for gap in gaps)))
+        return errors
+
+
+def hold_out(rows: Array, widest: int) -> tuple[Array, Array]:
+    """Split the distinct rows, four to one, into those to fit and those to judge on.
+
+    Neighbours are often alike (tokens of a sentence), so whole runs are held out. Files are
+    often sorted, so the runs are spread through them.
+    """
+    distinct = floats.distinct_rows(rows)
+    spare = HELD_OUT_EVERY / (HELD_OUT_EVERY - 1)
+    needed = RUNS * math.ceil(floats.rows_needed(widest) * spare / RUNS)
+    floats.require_rows(len(distinct), needed, widest)
+    run = np.arange(len(distinct)) * RUNS // len(distinct)
+    held = run % HELD_OUT_EVERY == HELD_OUT_EVERY - 1
+    return rows[distinct[~held]], rows[distinct[held]]
+
+
+def _served(model: Model, x: Array) -> Array:
+    """The model's output, rounded to 8 bits where it stores an output pair."""
+    state = model.layers[-1].to_state()
+    if "output_scale" not in state:
+        return model(x)
+    y = model(x, output_datatype="UINT8")
+    return dequantize(y, state["output_scale"], state["output_zero_point"])
+
+
+def _norm(array: Array) -> float:
+    return math.sqrt(np.einsum("rk,rk->", array, array, dtype=np.float64))
+
+
+def _unpruned(original: FloatLayer, like: SparseLinear) -> SparseLinear:
+    """The int8 layer with every block present, even if it came already pruned."""
+    weight = quantized(original, like.block).to_dense()
+    state = like.to_state()
+    defaults = {k: v for k, v in state.items() if k.startswith(("input_", "output_", "activation"))}
+    filled = np.where(weight == 0, 1, weight)
+    return SparseLinear.from_dense(
+        filled, state["weight_scales"], bias=state["bias"], block=like.block, **defaults
+    )
+
+
+def _race(pair: tuple[SparseLinear, SparseLinear], x: Array) -> Timing:
+    """Each layer's best time. They take turns, so that a busy machine slows both alike."""
+    for layer in pair:
+        layer(x)  # the first call may compile
+    best = [math.inf, math.inf]
+    deadline = time.perf_counter() + TIMING_SECONDS
+    while math.inf in best or time.perf_counter() < deadline:
+        for index in (0, 0, 0, 1, 1, 1):  # in threes, so that each finds its weights in cache
+            start = time.perf_counter()
+            pair[index](x)
+            best[index] = min(best[index], time.perf_counter() - start)
+    return Timing(len(x), *best)

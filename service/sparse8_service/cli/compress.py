@@ -1,0 +1,95 @@
+"""`sparse8 compress`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from sparse8_service.cli.terminal import AsJson, print_json
+
+
+def compress(
+    checkpoint: Annotated[
+        Path, Argument(help="Float weights: .safetensors, .npy or a PyTorch state dict.")
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", help="The .safetensors, .json or .qcir file to write.")
+    ],
+    image: Annotated[
+        Path | None, Argument(help="With --plot: draw to this .png, .svg or .pdf instead.")
+    ] = None,
+    layer: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A layer's name, or the end of it. Repeat to make a chain."),
+    ] = None,
+    activation: Annotated[
+        list[str] | None,
+        Option(
+            metavar="none|relu|gelu",
+            help="Goes between a chain's layers, or after a lone layer. Or give one for each.",
+        ),
+    ] = None,
+    sparsity: Annotated[
+        float | None,
+        Option(help="The share of blocks to remove. By default 0.8, unless already pruned."),
+    ] = None,
+    max_error: Annotated[
+        float | None, Option(help="Find the highest sparsity within this relative error.")
+    ] = None,
+    block: Annotated[str, Option(metavar="HxW", help="The block's height and width.")] = "1x4",
+    calibration: Annotated[
+        Path | None, Option(help="A .npy of sample inputs. They make pruning far more accurate.")
+    ] = None,
+    static: Annotated[
+        bool, Option("--static", help="Also store input and output pairs, from the samples.")
+    ] = False,
+    bias: Annotated[Path | None, Option(help="A .npy bias, in place of the file's.")] = None,
+    transposed: Annotated[
+        bool | None,
+        Option(help="Whether weights are stored (in, out). By default, the biases tell."),
+    ] = None,
+    plot: Annotated[bool, Option("--plot", help="Draw error and speed against sparsity.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Prune and quantize float layers, and report their error, size and speed."""
+    if sparsity is not None and max_error is not None:
+        raise BadParameter("--sparsity and --max-error each set the sparsity; give only one")
+    if image and not plot:
+        raise BadParameter("compress reads one checkpoint; a second file is the image of --plot")
+    if not (sizes := re.fullmatch(r"(\d{1,9})[x,](\d{1,9})", block)):
+        raise BadParameter(f"--block is {block!r}; it must be a height and a width, such as 1x4")
+
+    from sparse8 import formats, save, values
+    from sparse8.errors import ParameterError
+    from sparse8.formats.floats import read_tensors
+    from sparse8.pruning.checkpoint import find_layers
+    from sparse8.pruning.study import Study
+    from sparse8_service.cli import compression, curves, paths
+
+    values.choice(
+        formats.format_of(output), "the output's format", formats.WRITABLE, ParameterError
+    )
+    paths.check_output(output, checkpoint, calibration, bias)
+    if image:
+        paths.check_output(image, checkpoint, calibration, bias)
+        curves.check_image(image)
+    own_bias, samples = (paths.read_array(path) if path else None for path in (bias, calibration))
+    layers = find_layers(
+        read_tensors(checkpoint), layer or [], activation or [], transposed, own_bias
+    )
+
+    with compression.progress() as show:
+        study = Study(layers, (int(sizes[1]), int(sizes[2])), samples, static, show)
+        trial = study.choose(sparsity, max_error)
+        save(trial.model, output)
+        report = compression.report(study, trial, output)
+        if plot:
+            report["sweep"] = curves.sweep(study)
+    if image:
+        curves.save(report["sweep"], image)
+    if as_json:
+        return print_json(report)
+    compression.print_report(report)
+    if plot and not image:
+        curves.print_bars(report["sweep"])

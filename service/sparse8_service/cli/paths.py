@@ -1,0 +1,39 @@
+"""The files that commands read and write."""
+
+import io
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from sparse8.errors import FormatError, ParameterError, shown
+from sparse8.formats.atomic import write_atomically
+from sparse8.values import Array
+
+
+def check_output(output: Path, *inputs: Path | None) -> None:
+    """Refuse, before any work, an output that can't be written or would replace an input."""
+    name = shown(str(output))
+    if not output.parent.is_dir():
+        raise ParameterError(f"the output {name} is in a directory that does not exist")
+    if not output.exists():
+        return
+    if not output.is_file():
+        raise ParameterError(f"the output {name} is a directory or a device; it must be a file")
+    if any(path and output.samefile(path) for path in inputs):
+        raise ParameterError(f"the output {name} is also an input; choose another name")
+
+
+def read_array(path: Path) -> Array:
+    try:
+        return np.lib.format.read_array(io.BytesIO(path.read_bytes()))
+    except (ValueError, MemoryError, TokenError) as cause:
+        raise FormatError(
+            f"{shown(str(path))} must be one array of numbers, as numpy.save writes it ({cause})"
+        ) from None
+
+
+def write_array(path: Path, array: Array) -> None:
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    write_atomically(path, buffer.getvalue())
