@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from sparse8 import Sparse8Error
+from sparse8.pruning.checkpoint import find_layers
+from tests.pruning.samples import float_layer
+
+SHAPES = {
+    "net.0.attn.out": (8, 8),
+    "net.0.ffn.lin1": (16, 8),
+    "net.0.ffn.lin2": (8, 16),
+    "net.1.ffn.lin1": (16, 8),
+}
+
+
+def checkpoint(transposed=False, ending="weight"):
+    tensors = {}
+    for seed, (name, shape) in enumerate(SHAPES.items()):
+        weight, bias = float_layer(*shape, seed)
+        tensors |= {f"{name}.{ending}": weight.T if transposed else weight, f"{name}.bias": bias}
+    return tensors
+
+
+@pytest.mark.parametrize("name", ["net.0.ffn.lin2", "net.0.ffn.lin2.weight", "ffn.lin2", "lin2"])
+def test_a_layer_is_found_with_its_bias(name):
+    (layer,) = find_layers(checkpoint(), [name])
+    assert layer.name == "net.0.ffn.lin2"
+    np.testing.assert_array_equal(layer.bias, checkpoint()["net.0.ffn.lin2.bias"])
+
+
+@pytest.mark.parametrize("ending", ["weight", "kernel"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", SHAPES)
+def test_biases_tell_the_layout_even_of_a_square_layer(name, transposed, ending):
+    (layer,) = find_layers(checkpoint(transposed, ending), [name])
+    np.testing.assert_array_equal(layer.weight, checkpoint()[f"{name}.weight"])
+
+
+def test_a_lone_matrix_needs_no_name_and_takes_the_given_layout_and_bias():
+    weight, bias = float_layer(8, 8)
+    (layer,) = find_layers({"w": weight, "norm": bias * 2}, [], transposed=True, bias=bias)
+    np.testing.assert_array_equal(layer.weight, weight.T)
+    np.testing.assert_array_equal(layer.bias, bias)
+
+
+@pytest.mark.parametrize(
+    ("layers", "given", "expected"),
+    [
+        (1, [], ["none"]),
+        (1, ["relu"], ["relu"]),
+        (3, [], ["none", "none", "none"]),
+        (3, ["gelu"], ["gelu", "gelu", "none"]),
+        (3, ["none", "gelu", "relu"], ["none", "gelu", "relu"]),
+    ],
+)
+def test_activations_are_placed(layers, given, expected):
+    found = find_layers(checkpoint(), list(SHAPES)[:layers], given)
+    assert [layer.activation for layer in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"names": ["ffn.linear2"]}, "near matches are 'net.0.ffn.lin2'"),
+        ({"names": ["zzz"]}, "'zzz' is not in the file; it has 'net.0.attn.out', "),
+        ({"names": ["ffn.lin1"]}, "could be any of 'net.0.ffn.lin1', 'net.1.ffn.lin1'"),
+        ({"names": []}, "no layer is named; the file has 'net.0.attn.out'"),
+        ({"names": ["lin2.bias"]}, r"lin2.bias has shape \[8\]"),
+        ({"names": ["0.ffn.lin1", "1.ffn.lin1"]}, "takes 8 features; .* it must take 16"),
+        ({"names": ["lin2"], "activations": ["relu", "relu"]}, "activation is given 2 times"),
+        ({"names": ["lin2"], "transposed": True}, r"bias has shape \[8\]; it must be \[16\]"),
+        ({"names": ["lin2", "out"], "bias": np.ones(8)}, "can go with only one"),
+    ],
+)
+def test_bad_choices_are_explained(arguments, message):
+    with pytest.raises(Sparse8Error, match=message):
+        find_layers(checkpoint(), **arguments)
