@@ -6,11 +6,12 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from sparse8_service.cli import compress, files, remote
+from sparse8_service.cli import compress, files, remote, serve
 from sparse8_service.cli.terminal import printable
 
 # Plain help starts in half the time of Rich's, and never cuts a long flag short.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(serve.serve)
 app.command()(compress.compress)
 app.command()(files.inspect)
 app.command()(files.convert)

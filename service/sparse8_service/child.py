@@ -1,0 +1,60 @@
+"""Runs one job in a process of its own.
+
+Parsers hold the interpreter lock for seconds on a large body, so a thread would stall the event
+loop. A process for each job also gives all its memory back, and ends by itself if the server dies.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from sparse8.errors import Sparse8Error
+from sparse8_service.errors import RequestError
+
+T = TypeVar("T")
+
+
+def run_in_child(job: Callable[..., T], *arguments: Any) -> T:
+    """Block until `job(*arguments)` is done. `job` must be a module-level function."""
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,  # Ctrl-C lets the work in flight finish
+    ) as child:
+        assert child.stdin and child.stdout
+        with suppress(BrokenPipeError), child.stdin:
+            pickle.dump((job, arguments), child.stdin, protocol=5)
+        with suppress(EOFError, pickle.UnpicklingError):
+            outcome = pickle.load(child.stdout)
+    if child.returncode < 0:
+        raise RequestError(
+            f"the process that read this body was ended by signal {-child.returncode}; "
+            "the body is damaged, or too large for the server's memory"
+        )
+    if child.returncode:
+        raise ChildProcessError(f"{job.__name__} failed with exit status {child.returncode}")
+    if isinstance(outcome, Sparse8Error):
+        raise outcome
+    return cast(T, outcome)
+
+
+def _main() -> None:
+    os.nice(5)  # inference comes first
+    job, arguments = pickle.load(sys.stdin.buffer)
+    try:
+        outcome = job(*arguments)
+    except Sparse8Error as error:
+        outcome = error
+    del arguments
+    pickle.dump(outcome, sys.stdout.buffer, protocol=5)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):  # the server has gone
+        _main()

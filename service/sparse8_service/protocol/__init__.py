@@ -1,0 +1,1 @@
+"""The Open Inference Protocol's inference messages, to and from NumPy arrays."""

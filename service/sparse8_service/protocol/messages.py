@@ -1,0 +1,146 @@
+"""The schemas of an inference request and its response.
+
+They are typed dicts, which pydantic validates several times faster than models. A field marked
+`SkipValidation` is checked later, by NumPy or by the library, with a better message.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    SkipValidation,
+    StrictBool,
+    WithJsonSchema,
+    with_config,
+)
+from typing_extensions import TypedDict
+
+from sparse8.errors import shown
+
+_closed = with_config(ConfigDict(extra="forbid"))
+Scale = SkipValidation[Annotated[float, Field(gt=0)]]
+ZeroPoint = SkipValidation[Annotated[int, Field(ge=-128, le=255)]]
+Count = Annotated[int, Field(ge=0)]
+Flag = SkipValidation[bool]
+Ignored = Annotated[Any, Field(description="Accepted for the protocol's sake; it has no effect.")]
+Data = Annotated[
+    Any,
+    WithJsonSchema(
+        {
+            "type": "array",
+            "items": {"anyOf": [{"type": "number"}, {"type": "array"}]},
+            "description": "Row-major, flat or nested. Absent for a binary tensor.",
+        }
+    ),
+]
+
+
+class CallParameters(TypedDict, total=False):
+    input_scale: Scale
+    input_zero_point: ZeroPoint
+    output_scale: Scale
+    output_zero_point: ZeroPoint
+    output_datatype: SkipValidation[Literal["UINT8", "INT8", "FP32", "INT32"]]
+    activation: SkipValidation[Literal["none", "relu", "gelu"]]
+    dynamic: SkipValidation[Literal["tensor", "row"]]
+    preserve_sparsity: Flag
+    force_scale_power_of_two: Flag
+    reduce_range: Flag
+
+
+@_closed
+class Parameters(CallParameters, total=False):
+    """The call's parameters. One that is absent takes the layer's default."""
+
+    binary_data_output: StrictBool
+    content_type: Ignored
+    priority: Ignored
+    sequence_id: Ignored
+    sequence_start: Ignored
+    sequence_end: Ignored
+    timeout: Ignored
+
+
+@_closed
+class InputParameters(TypedDict, total=False):
+    binary_data_size: SkipValidation[Count]
+    content_type: Ignored
+
+
+@_closed
+class Input(TypedDict):
+    name: Literal["input"]
+    datatype: Literal["UINT8", "INT8", "FP16", "FP32", "FP64"]
+    shape: Annotated[list[SkipValidation[Count]], Field(min_length=1, max_length=32)]
+    data: NotRequired[Data]
+    parameters: NotRequired[InputParameters | None]
+
+
+@_closed
+class RequestedOutputParameters(TypedDict, total=False):
+    binary_data: StrictBool
+    content_type: Ignored
+
+
+@_closed
+class RequestedOutput(TypedDict):
+    name: Literal["output"]
+    parameters: NotRequired[RequestedOutputParameters | None]
+
+
+class InferenceRequest(TypedDict):
+    id: NotRequired[Annotated[str, Field(max_length=1024)] | None]
+    inputs: Annotated[list[Input], Field(min_length=1, max_length=1)]
+    outputs: NotRequired[Annotated[list[RequestedOutput], Field(max_length=1)] | None]
+    parameters: NotRequired[Parameters | None]
+
+
+class OutputParameters(TypedDict, total=False):
+    """An 8-bit output has `scale` and `zero_point`; a binary one has `binary_data_size`."""
+
+    scale: float
+    zero_point: int
+    binary_data_size: int
+
+
+class Output(TypedDict):
+    name: Literal["output"]
+    datatype: Annotated[str, Field(json_schema_extra={"enum": ["UINT8", "INT8", "FP32", "INT32"]})]
+    shape: list[int]
+    parameters: NotRequired[OutputParameters]
+    data: NotRequired[Data]
+
+
+class InferenceResponse(TypedDict):
+    model_name: str
+    model_version: str
+    id: NotRequired[str]
+    outputs: list[Output]
+
+
+_FIELDS_AT: dict[tuple[str | int, ...], type] = {
+    ("parameters",): Parameters,
+    ("inputs", 0): Input,
+    ("inputs", 0, "parameters"): InputParameters,
+    ("outputs", 0): RequestedOutput,
+    ("outputs", 0, "parameters"): RequestedOutputParameters,
+}
+
+
+def explain(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, as a message that names the field, the value and the rule."""
+    location = tuple(problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        known = ", ".join(_FIELDS_AT[location[:-1]].__annotations__)
+        return f"{shown(location[-1])} is unknown in {_path(location[:-1])}; it takes {known}"
+    if problem["type"] == "missing":
+        return f"{_path(location)} is required"
+    rule = problem["msg"].replace("Input should", "it must").replace("List should", "it must")
+    return f"{_path(location)} is {shown(problem['input'])}; {rule}"
+
+
+def _path(location: tuple[str | int, ...]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
+    return "".join(steps).lstrip(".") or "the body"

@@ -1,0 +1,131 @@
+"""The running service: what each route does, with no HTTP in it."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import orjson
+
+from sparse8 import formats, kernels, set_num_threads
+from sparse8.errors import LimitError, TensorError
+from sparse8_service import conversion, example
+from sparse8_service.budget import Budget, Claim
+from sparse8_service.child import run_in_child
+from sparse8_service.logs import log
+from sparse8_service.metrics import Metrics
+from sparse8_service.protocol.decode import decode
+from sparse8_service.protocol.encode import JSON_GROWTH, encode
+from sparse8_service.registry import Registry
+from sparse8_service.scheduler import Scheduler
+from sparse8_service.settings import MiB, Settings
+from sparse8_service.store.versions import Store
+
+T = TypeVar("T")
+
+# Bodies up to this size take a few milliseconds at most, and are handled on the event loop.
+LOOP_BYTES = MiB
+# Parsing holds the interpreter, so JSON past this size goes to a child process.
+CHILD_BYTES = 4 * MiB
+
+
+class Service:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.settings = settings
+        self.registry = Registry(store, settings.max_memory)
+        self.queue = Budget(settings.max_queue_bytes, "max_queue_bytes")
+        self.uploads = Budget(
+            settings.max_uploads * settings.max_body_bytes, "max_uploads * max_body_bytes"
+        )
+        self.metrics = Metrics(self.registry, self.queue)
+        self._limits = formats.Limits(
+            max_inflated_bytes=settings.max_inflated_bytes,
+            max_features=settings.max_features,
+            max_layers=settings.max_layers,
+            max_json_depth=settings.max_json_depth,
+        )
+        self._pool = ThreadPoolExecutor(max(2, os.cpu_count() or 1), "sparse8-call")
+        self._converters = ThreadPoolExecutor(settings.max_uploads, "sparse8-convert")
+        self._decoders = ThreadPoolExecutor(2, "sparse8-decode")
+        self._scheduler = Scheduler(self._pool, self.metrics)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Compile the kernels first, so that no request waits for the compiler."""
+        if self.settings.threads:
+            set_num_threads(self.settings.threads)
+        log(logging.INFO, "preparing kernels", isa=kernels.ISA.name, store=self.settings.store)
+        await _run(self._pool, kernels.warm_up)
+        if self.settings.example:
+            stored = await self.convert(orjson.dumps(example.STATE), "json", None)
+            await self.registry.publish(example.NAME, stored)
+        renewals = asyncio.create_task(self.registry.catalog.keep_fresh())
+        try:
+            yield
+        finally:
+            renewals.cancel()
+            self.registry.close()
+            for pool in (self._pool, self._converters, self._decoders):
+                pool.shutdown(wait=False, cancel_futures=True)
+
+    async def infer(
+        self, name: str, version: int | None, body: bytes, json_length: int, claim: Claim
+    ) -> tuple[bytes, int | None]:
+        """Answer a request as `encode` does. The output's bytes are added to `claim`."""
+        resident = await self.registry.get(name, version)
+        resident.requests += 1
+        model = resident.model
+        encoded = body, json_length, self.settings.max_json_depth
+        if len(body) <= LOOP_BYTES:
+            request = decode(*encoded)
+        elif json_length <= CHILD_BYTES:
+            request = await _run(self._decoders, decode, *encoded)
+        else:
+            request = await _run(self._decoders, run_in_child, decode, *encoded)
+
+        x = request.x
+        plan = model.plan(x.dtype, **request.parameters)
+        if x.shape[-1] != model.in_features:
+            raise TensorError(
+                f"inputs[0].shape is {list(x.shape)}; "
+                f"its last size must be {model.in_features}, the model's in_features"
+            )
+        rows = x.size // model.in_features
+        sent = rows * model.out_features * plan.output_dtype.itemsize
+        if not request.binary_output:
+            sent *= JSON_GROWTH
+        held = max(sent, rows * resident.hidden_features * 4)
+        if held > self.settings.max_output_bytes:
+            raise LimitError(
+                f"the output for {rows} rows takes {held} bytes; max_output_bytes allows at most "
+                f"{self.settings.max_output_bytes:d}, so send fewer rows at a time"
+            )
+        claim.take(held)
+
+        y = await self._scheduler.submit(model, x, plan, rows)
+        answer = y, plan.output_pair, name, resident.version, request
+        return encode(*answer) if sent <= LOOP_BYTES else await _run(self._pool, encode, *answer)
+
+    async def convert(self, data: bytes, format: str, layers: Sequence[str] | None) -> bytes:
+        """Validate an upload, and return it in the stored form."""
+        job = conversion.to_stored, data, format, layers, self._limits
+        # The size of any other format says little about the work that it takes.
+        if format in ("json", "safetensors") and len(data) <= CHILD_BYTES:
+            return await _run(self._converters, *job)
+        return await _run(self._converters, run_in_child, *job)
+
+    async def export(self, name: str, version: int | None, format: str, claim: Claim) -> bytes:
+        version = await self.registry.resolve(name, version)
+        stored = await self.registry.stored(name, version)
+        claim.take(len(stored) * (JSON_GROWTH if format == "json" else 1))
+        job = conversion.from_stored, stored, format, name, version
+        if format == conversion.STORED_FORMAT or len(stored) <= CHILD_BYTES:
+            return await _run(self._converters, *job)
+        return await _run(self._converters, run_in_child, *job)
+
+
+def _run(pool: ThreadPoolExecutor, job: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(pool, job, *arguments)

@@ -1,0 +1,97 @@
+"""Everything that configures a server. Each field is a flag and a `SPARSE8_*` variable."""
+
+from ipaddress import ip_address
+from typing import Annotated, Literal, Self
+
+import platformdirs
+from pydantic import ByteSize, Field, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+Size = Annotated[ByteSize, Field(gt=0)]
+MiB = 2**20
+GiB = 2**30
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="SPARSE8_",
+        env_ignore_empty=True,
+        frozen=True,
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+    )
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a key or --no-auth."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on; 0 takes a free one."""
+    store: str = Field(default_factory=lambda: platformdirs.user_data_dir("sparse8"), min_length=1)
+    """Where models are kept: a directory or s3://bucket/prefix. By default, your data directory."""
+    threads: PositiveInt | None = None
+    """The threads that one kernel call may use. By default, the library's choice."""
+    example: bool = False
+    """Upload a small layer named 'example', and print a request to try."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """debug logs every request; info logs uploads, deletes and errors."""
+
+    api_key: SecretStr | None = None
+    """The bearer key that allows everything."""
+    infer_key: SecretStr | None = None
+    """A bearer key that allows only inference and metadata."""
+    no_auth: bool = False
+    """Serve other machines with no key."""
+    allowed_hosts: str = ""
+    """With no key: the server's own host names besides localhost, separated by commas."""
+
+    max_memory: Size = ByteSize(4 * GiB)
+    """Past this many bytes of packed models, the least recently used leave memory."""
+    max_queue_bytes: Size = ByteSize(256 * MiB)
+    """Past this many bytes of inputs and outputs in flight, inference gets 503."""
+    max_uploads: PositiveInt = 2
+    """How many uploads are parsed at a time."""
+    max_body_bytes: Size = ByteSize(GiB)
+    """The largest request body, as sent."""
+    max_inflated_bytes: Size = ByteSize(GiB)
+    """The largest body or archive, once decompressed."""
+    max_json_bytes: Size = ByteSize(512 * MiB)
+    """The largest JSON body, as sent and once decompressed."""
+    max_output_bytes: Size = ByteSize(256 * MiB)
+    """The largest output that a request may ask for."""
+    max_features: PositiveInt = 2**20
+    """The most input or output features in a layer."""
+    max_layers: PositiveInt = 256
+    """The most layers in a model."""
+    max_json_depth: PositiveInt = 32
+    """The deepest nesting in a JSON body."""
+
+    @field_validator("api_key", "infer_key")
+    @classmethod
+    def _check_key(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is None:
+            return None
+        text = key.get_secret_value().strip()  # a key read from a file ends in a newline
+        if not (text and text.isascii() and text.isprintable()):
+            raise ValueError("a key must be one or more printable ASCII characters")
+        return SecretStr(text)
+
+    @model_validator(mode="after")
+    def _check_exposure(self) -> Self:
+        if not (self.api_key or self.infer_key or self.no_auth or _is_loopback(self.host)):
+            raise ValueError(
+                f"--host is {self.host!r}, which other machines can reach; "
+                "give --api-key, or --no-auth to serve everyone"
+            )
+        if self.api_key and self.api_key == self.infer_key:
+            raise ValueError("--infer-key equals --api-key; they must differ")
+        return self
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

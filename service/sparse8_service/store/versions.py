@@ -1,0 +1,133 @@
+"""Versions and tombstones. This layout is a released format:
+
+    models/ffn/1.deleted        an empty tombstone, which keeps the number from being used again
+    models/ffn/2.safetensors    a live version
+    models/ffn=5/1.safetensors  the model "FfN"
+
+Some disks ignore case, so a folder is the name in lower case. If the name has capitals, "=" and a
+hexadecimal mask follow, with bit i set where character i is a capital.
+
+Replicas coordinate only through create-if-absent. Every method blocks.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+_KEY = re.compile(
+    r"(?P<folder>[a-z0-9._-]+(=[0-9a-f]+)?)/(?P<version>[1-9][0-9]*)\.(?P<kind>safetensors|deleted)"
+)
+
+
+class Files(Protocol):
+    """Immutable files under `models/`, keyed "folder/file". Failures raise `StoreError`."""
+
+    def keys(self, folder: str | None) -> list[str]:
+        """The keys in one folder, or in all."""
+
+    def read(self, key: str) -> bytes | None:
+        """The file, or None if it is absent."""
+
+    def holds(self, key: str, data: bytes) -> bool:
+        """Whether the file is durable and equal to `data`."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write the whole file durably, or return False if it exists."""
+
+    def remove(self, key: str) -> None:
+        """Remove the file if it exists."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One name's versions."""
+
+    stored: frozenset[int]
+    deleted: frozenset[int]
+
+    @classmethod
+    def of(cls, keys: Iterable[str]) -> "Listing":
+        found: dict[str, set[int]] = {"safetensors": set(), "deleted": set()}
+        for match in filter(None, map(_KEY.fullmatch, keys)):
+            found[match["kind"]].add(int(match["version"]))
+        return cls(frozenset(found["safetensors"]), frozenset(found["deleted"]))
+
+    @property
+    def live(self) -> list[int]:
+        return sorted(self.stored - self.deleted)
+
+    @property
+    def highest(self) -> int:
+        return max(self.stored | self.deleted, default=0)
+
+
+@dataclass(frozen=True)
+class Published:
+    version: int
+    created: bool
+    only_ever: bool  # the name has had no other version
+
+
+class Store:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+
+    def listing(self, name: str) -> Listing:
+        return Listing.of(self._files.keys(_folder(name)))
+
+    def listings(self) -> dict[str, Listing]:
+        keys = defaultdict(list)
+        for match in filter(None, map(_KEY.fullmatch, self._files.keys(None))):
+            keys[_name(match["folder"])].append(match[0])
+        return {name: Listing.of(keys[name]) for name in sorted(keys)}
+
+    def read(self, name: str, version: int) -> bytes | None:
+        return self._files.read(_key(name, version))
+
+    def publish(self, name: str, data: bytes) -> Published:
+        """Make `data` the latest version of `name`, unless it already is."""
+        listing = self.listing(name)
+        if listing.live and self._files.holds(_key(name, listing.live[-1]), data):
+            return Published(listing.live[-1], False, listing.highest == 1)
+        version = listing.highest
+        while True:
+            version = max(version, listing.highest) + 1
+            key = _key(name, version)
+            created = self._files.create(key, data)
+            # After a retry inside the S3 client, the file that is in the way may be our own.
+            ours = created or self._files.holds(key, data)
+            listing = self.listing(name)
+            if version in listing.deleted:
+                # The number was taken and deleted after we chose it.
+                self._files.remove(key)
+            elif ours:
+                return Published(version, created, listing.highest == 1)
+
+    def delete(self, name: str, version: int | None) -> bool:
+        """Delete one version, or all. Returns whether any was live."""
+        listing = self.listing(name)
+        doomed = [live for live in listing.live if version in (None, live)]
+        # Oldest first, so that an old version never serves in between.
+        for each in doomed:
+            self._files.create(_key(name, each, "deleted"), b"")
+        for each in listing.stored & listing.deleted.union(doomed):
+            self._files.remove(_key(name, each))
+        return bool(doomed)
+
+
+def _key(name: str, version: int, kind: str = "safetensors") -> str:
+    return f"{_folder(name)}/{version}.{kind}"
+
+
+def _folder(name: str) -> str:
+    capitals = sum(1 << index for index, letter in enumerate(name) if letter.isupper())
+    return f"{name.lower()}={capitals:x}" if capitals else name
+
+
+def _name(folder: str) -> str:
+    lower, _, mask = folder.partition("=")
+    capitals = int(mask or "0", 16)
+    return "".join(c.upper() if capitals >> index & 1 else c for index, c in enumerate(lower))
