@@ -24,6 +24,8 @@ ENCODED_DTYPES = (
 
 def numbers(value: Any, field: str, error: Raises) -> Array:
     """`value` as a numeric array of any rank: a number, a list, an array or a PyTorch tensor."""
+    if type(value) is np.ndarray and value.dtype.kind in "iuf":
+        return value
     if isinstance(value, Mapping):
         return _decoded(value, field, error)
     try:
@@ -93,6 +95,10 @@ def as_float32(array: Array) -> Array:
     """Values too large for float32 become infinite, for the caller to refuse."""
     with np.errstate(over="ignore", invalid="ignore"):
         return array.astype(np.float32, copy=False)
+
+
+def contiguous_float32(array: Array) -> Array:
+    return np.ascontiguousarray(array if array.dtype == np.float32 else as_float32(array))
 
 
 def finite_floats(value: Any, field: str, error: Raises) -> Array:

@@ -1,0 +1,79 @@
+"""One call into compiled code: prepare a tile, then multiply and finish it strip by strip."""
+
+import numpy as np
+
+from sparse8.kernels.isa.memory import CACHE_LINE, Bytes, invoke, line_up, retyped
+from sparse8.kernels.jit import Kernel, inlined
+from sparse8.kernels.prepare import row_pitch
+from sparse8.kernels.records import (
+    BAD_SCALE,
+    CHANNEL_UNIT,
+    FP32,
+    INT32,
+    MAX_TILE,
+    OK,
+    STRIP,
+    SUMS_PITCH,
+    Layer,
+    RowQuantization,
+)
+from sparse8.values import LARGEST_FLOAT, SMALLEST_NORMAL
+
+#: For each row of a tile: its sums by row, and again by channel.
+_SUMS_BYTES = 2 * 4 * SUMS_PITCH
+
+
+def scratch_bytes(in_features: int, tile: int) -> int:
+    return CACHE_LINE + tile * (_SUMS_BYTES + row_pitch(in_features))
+
+
+@inlined
+def _is_normal(scale: float) -> bool:
+    return SMALLEST_NORMAL <= scale <= LARGEST_FLOAT
+
+
+@Kernel
+def run(
+    layers: Layer,
+    x: Bytes,
+    flip: int,
+    quantization: RowQuantization,
+    per_row: int,
+    datatype: int,
+    out: Bytes,
+    scratch: Bytes,
+    row: int,
+    last_row: int,
+    first_channel: int,
+    last_channel: int,
+) -> int:
+    """Compute a rectangle of the output. `per_row` is 0 if all rows share one quantization."""
+    layer = layers[0]
+    if datatype != INT32:
+        # Rounding keeps order, so the extreme channels stand for all.
+        for at in range(row * per_row, (last_row - 1) * per_row + 1):
+            for weight_scale in (layer.least_scale, layer.greatest_scale):
+                scale = quantization[at].input_scale * weight_scale
+                multiplier = scale if datatype == FP32 else scale / quantization[at].output_scale
+                if not (_is_normal(scale) and _is_normal(multiplier)):
+                    return BAD_SCALE
+
+    features, pitch = layer.in_features, row_pitch(layer.in_features)
+    row_bytes = layer.out_features * (4 if datatype >= FP32 else 1)
+    sums = retyped(line_up(scratch), np.int32)
+    status = OK
+    while row < last_row:
+        plan = layer.passes + layer.schedule[min(last_row - row, MAX_TILE + 1)]
+        tile = plan[0].rows
+        rows = min(tile, last_row - row)
+        panel = line_up(scratch) + tile * _SUMS_BYTES
+        invoke(plan[0].prepare, x + row * features, features, rows, tile, flip, panel)
+        given, target = quantization + row * per_row, out + row * row_bytes
+        for first in range(first_channel, last_channel, STRIP):
+            channels = min(STRIP, (last_channel - first + CHANNEL_UNIT - 1) & -CHANNEL_UNIT)
+            invoke(plan[0].multiply, plan, panel, pitch, rows, first, channels, sums)
+            status |= invoke(
+                layer.finish, layers, sums, rows, first, given, per_row, datatype, target
+            )
+        row += rows
+    return status

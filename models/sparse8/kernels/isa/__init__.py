@@ -1,0 +1,41 @@
+"""The table of CPU paths, and the choice of one. All LLVM code lives in this package."""
+
+import os
+
+from numba.core import codegen, config
+
+from sparse8.errors import ParameterError, shown
+from sparse8.kernels.isa import arm, portable, x86
+from sparse8.kernels.isa.path import CpuPath
+
+#: Fastest first.
+PATHS = {
+    path.name: path
+    for path in (x86.AVX512_VNNI, x86.AVX_VNNI, x86.AVX2, arm.NEON, portable.PORTABLE)
+}
+
+
+def available() -> list[str]:
+    """The paths that the CPU that Numba compiles for can run, fastest first."""
+    features = config.CPU_FEATURES
+    flags = (codegen.get_host_cpu_features() if features is None else features).split(",")
+    return [name for name, path in PATHS.items() if all(f"+{f}" in flags for f in path.features)]
+
+
+def baseline_environment(path: CpuPath) -> dict[str, str]:
+    """The variables that make Numba compile for every CPU that has `path`, not just this one."""
+    features = ",".join(f"+{feature}" for feature in path.features)
+    return {"NUMBA_CPU_NAME": path.baseline, "NUMBA_CPU_FEATURES": features}
+
+
+def _choose() -> CpuPath:
+    names = available()
+    name = os.environ.get("SPARSE8_ISA") or names[0]
+    if name not in names:
+        raise ParameterError(
+            f"SPARSE8_ISA is {shown(name)}; on this CPU it must be one of {', '.join(names)}"
+        )
+    return PATHS[name]
+
+
+ISA = _choose()

@@ -1,0 +1,88 @@
+"""The operations on whole registers of groups, in the chosen CPU path's instructions."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+
+from sparse8.kernels.isa import ISA, llvm
+from sparse8.kernels.isa.llvm import I8, I32
+from sparse8.kernels.isa.path import Value
+from sparse8.kernels.isa.primitive import Argument, Site, like_first, nothing, primitive
+from sparse8.kernels.isa.vector import Vector
+
+LANES = ISA.lanes
+REGISTER = Vector(types.int32, LANES)
+
+
+def _register(*_: Any) -> Vector:
+    return REGISTER
+
+
+@primitive(_register)
+def zeros(site: Site) -> Value:
+    return site.llvm_type(REGISTER)(None)
+
+
+@primitive(_register)
+def dot(site: Site, sums: Argument, x: Argument, weights: Argument) -> Value:
+    """`sums` plus, in each lane, the dot product of a group of `x` and a group of `weights`."""
+    return ISA.dot(site.builder, sums.value, x.value, weights.value)
+
+
+@primitive(_register)
+def pick(site: Site, window: Argument, indices: Argument) -> Value:
+    """The group `window[indices[i]]` in lane i."""
+    return ISA.pick(site.builder, window.value, indices.value)
+
+
+@primitive(nothing)
+def transpose(site: Site, square: Argument) -> None:
+    """Transpose LANES registers in place."""
+    builder = site.builder
+    slots = [builder.gep(square.value, [I32(index)]) for index in range(LANES)]
+    rows = [builder.load(slot) for slot in slots]
+    # Shuffles are cheapest within 128 bits, so transpose each 4x4 first and move those whole.
+    for top in range(0, LANES, 4):
+        upper = llvm.zipped(builder, rows[top], rows[top + 1], 1, 4)
+        lower = llvm.zipped(builder, rows[top + 2], rows[top + 3], 1, 4)
+        for half in (0, 1):
+            at = top + 2 * half
+            rows[at : at + 2] = llvm.zipped(builder, upper[half], lower[half], 2, 4)
+    quarters = range(LANES // 2)
+    for _ in range((LANES // 4).bit_length() - 1):
+        before = rows.copy()
+        for index in quarters:
+            top = index // 4 * 8 + index % 4
+            for odd in (0, 1):
+                picks = (at for at in range(2 * LANES) if at // 4 % 2 == odd)
+                rows[index + odd * LANES // 2] = llvm.shuffle(
+                    builder, before[top], before[top + 4], picks
+                )
+    for slot, row in zip(slots, rows, strict=True):
+        builder.store(row, slot)
+
+
+@primitive(nothing)
+def interleave(site: Site, groups: Argument, *columns: Argument) -> None:
+    """Fill registers with one group a row, from four byte vectors made by `deinterleave`."""
+    builder = site.builder
+    first = llvm.zipped(builder, columns[0].value, columns[1].value, 1, 16)
+    second = llvm.zipped(builder, columns[2].value, columns[3].value, 1, 16)
+    parts = [
+        part for half in (0, 1) for part in llvm.zipped(builder, first[half], second[half], 2, 16)
+    ]
+    per_register = len(parts) * LANES // columns[0].type.length
+    for index in range(len(parts) // per_register):
+        joined = llvm.join(builder, parts[index * per_register : (index + 1) * per_register])
+        builder.store(llvm.view(builder, joined, I32), builder.gep(groups.value, [I32(index)]))
+
+
+@primitive(like_first)
+def deinterleave(site: Site, groups: Argument) -> Value:
+    """One group a row, as four columns of bytes, with the rows in `interleave`'s order."""
+    rows = groups.type.length
+    order = [at // 4 % 4 * (rows // 4) + at // 16 * 4 + at % 4 for at in range(rows)]
+    data = site.builder.bitcast(groups.value, ir.VectorType(I8, 4 * rows))
+    picks = (4 * row + column for column in range(4) for row in order)
+    return llvm.view(site.builder, llvm.shuffle(site.builder, data, data, picks), I32)

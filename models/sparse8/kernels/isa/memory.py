@@ -1,0 +1,148 @@
+"""Typed pointers and records of them.
+
+Kernels take pointers, not arrays: they cost less to pass, need no reference counts and have no
+negative-index test. From Python, any contiguous array passes as a pointer to its first byte.
+"""
+
+import operator
+from typing import Annotated, Any, TypeAlias, get_type_hints
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import NativeValue, models, register_model, unbox
+from numba.np.numpy_support import as_dtype
+
+from sparse8.kernels.isa.llvm import I64
+from sparse8.kernels.isa.path import Value
+from sparse8.kernels.isa.primitive import Argument, Site, like_first, primitive
+from sparse8.values import Array
+
+CACHE_LINE = 64
+
+
+class Pointer(types.CPointer):  # type: ignore[misc]
+    """Indexing reads or writes an element; `+` moves by elements."""
+
+
+class _Record(types.Record):  # type: ignore[misc]
+    """Unlike Numba's own, it may have fields that NumPy has no type for."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype((np.void, self.size))
+
+
+register_model(Pointer)(models.PointerModel)
+register_model(_Record)(models.RecordModel)
+
+Bytes: TypeAlias = Annotated[Any, Pointer(types.uint8)]
+SignedBytes: TypeAlias = Annotated[Any, Pointer(types.int8)]
+Shorts: TypeAlias = Annotated[Any, Pointer(types.uint16)]
+Ints: TypeAlias = Annotated[Any, Pointer(types.int32)]
+Longs: TypeAlias = Annotated[Any, Pointer(types.int64)]
+Floats: TypeAlias = Annotated[Any, Pointer(types.float32)]
+Int32: TypeAlias = Annotated[Any, types.int32]
+Float32: TypeAlias = Annotated[Any, types.float32]
+
+
+def numba_type(annotation: Any) -> Any:
+    plain = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.none}
+    if isinstance(annotation, type):
+        return plain.get(annotation) or Pointer(annotation.record)  # type: ignore[attr-defined]
+    return annotation.__metadata__[0]
+
+
+class Struct:
+    """A subclass's annotations lay out a record; in a signature it means a pointer to some."""
+
+    dtype: np.dtype[Any]
+    record: Any
+
+    def __init_subclass__(cls) -> None:
+        hints = get_type_hints(cls, include_extras=True)
+        fields = {name: numba_type(hints[name]) for name in cls.__annotations__}
+        stored = [
+            (name, np.uintp if isinstance(kind, Pointer) else as_dtype(kind))
+            for name, kind in fields.items()
+        ]
+        cls.dtype = np.dtype(stored, align=True)
+        layout: Any = cls.dtype.fields
+        members = [
+            (name, {"type": kind, "offset": layout[name][1]}) for name, kind in fields.items()
+        ]
+        cls.record = _Record(members, cls.dtype.itemsize, aligned=True)
+
+    def __getitem__(self, index: int) -> Any:
+        raise NotImplementedError("only compiled code follows pointers")
+
+    @classmethod
+    def new(cls, **fields: Any) -> Array:
+        """One record. Arrays are stored by address: the caller must keep them alive."""
+        given = (fields.get(name, 0) for name in cls.__annotations__)
+        values = (each.ctypes.data if isinstance(each, np.ndarray) else each for each in given)
+        return np.array([tuple(values)], cls.dtype)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Zeros that start on a cache line, and past whose end one more line may be read."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 2 * CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _unbox_pointer(pointer: Pointer, array: Value, c: Any) -> Any:
+    # `data` follows the object header in NumPy's public `PyArrayObject`.
+    field = cgutils.pointer_add(c.builder, array, object.__basicsize__)
+    pointer_type = c.context.get_value_type(pointer)
+    return NativeValue(c.builder.load(c.builder.bitcast(field, pointer_type.as_pointer())))
+
+
+unbox(Pointer)(_unbox_pointer)
+
+
+@primitive(like_first, operator.add, (Pointer, types.Integer))
+def _advance(site: Site, pointer: Argument, count: Argument) -> Value:
+    return site.builder.gep(pointer.value, [site.cast(count, types.int64)], inbounds=True)
+
+
+@primitive(lambda pointer, _: pointer.dtype, operator.getitem, (Pointer, types.Integer))
+def _element(site: Site, pointer: Argument, index: Argument) -> Value:
+    return site.context.unpack_value(site.builder, site.result, _advance(site, pointer, index))
+
+
+@primitive(lambda _, dtype: Pointer(dtype.instance_type))
+def retyped(site: Site, pointer: Argument, dtype: Argument) -> Value:
+    """The same address, as a pointer to `dtype`."""
+    return site.builder.bitcast(pointer.value, site.llvm_type(site.result))
+
+
+@primitive(like_first)
+def line_up(site: Site, pointer: Argument) -> Value:
+    """The first cache line that starts at or after a byte pointer."""
+    builder = site.builder
+    gap = builder.and_(builder.neg(builder.ptrtoint(pointer.value, I64)), I64(CACHE_LINE - 1))
+    return builder.gep(pointer.value, [gap])
+
+
+@primitive(lambda dtype, _: Pointer(dtype.instance_type))
+def local(site: Site, dtype: Argument, count: Argument) -> Value:
+    """A constant number of elements on the stack, not yet set."""
+    return stack(site, count.type.literal_value)
+
+
+def stack(site: Site, count: int) -> Value:
+    pointer_type = site.llvm_type(site.result)
+    with site.builder.goto_entry_block():
+        memory = site.builder.alloca(ir.ArrayType(site.llvm_type(site.result.dtype), count))
+    memory.align = CACHE_LINE
+    return site.builder.bitcast(memory, pointer_type)
+
+
+@primitive(lambda *_: types.int64)
+def invoke(site: Site, address: Argument, *arguments: Argument) -> Value:
+    """Call the stage at `address`. The arguments must have its signature's types."""
+    values = [argument.value for argument in arguments]
+    signature = ir.FunctionType(I64, [value.type for value in values])
+    return site.builder.call(site.builder.inttoptr(address.value, signature.as_pointer()), values)

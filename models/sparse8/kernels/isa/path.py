@@ -1,0 +1,38 @@
+"""What an instruction set must supply to become a CPU path."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Value: TypeAlias = Any
+Builder: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class CpuPath:
+    name: str
+    #: The oldest LLVM CPU model that runs this path, and the features that the path needs.
+    baseline: str
+    features: tuple[str, ...]
+    #: 32-bit lanes in a register.
+    lanes: int
+    #: Channels in flight at once. With four registers each, their sums must not spill.
+    streams: int
+    #: `dot(builder, sums, x, weights)` adds to each lane the products of its four bytes.
+    dot: Callable[[Builder, Value, Value, Value], Value]
+    #: `pick(builder, address, indices)` gives lane i the group `address[indices[i]]`.
+    pick: Callable[[Builder, Value, Value], Value]
+    #: `pick` reaches this many groups, and its window starts at a multiple of `window_step`.
+    window: int
+    window_step: int = 1
+    #: Whether `dot` takes x - 128 as int8, rather than x as uint8.
+    signed_input: bool = True
+    #: Whether `dot` comes out low by the magnitude of each negative weight.
+    complements_input: bool = False
+    #: The part of the first-level cache that a chunk of a panel may fill.
+    panel_bytes: int = 32 * 1024
+    #: Rough cycles for a `dot`, for readying a register of weights, and for a `pick`.
+    #: They only choose between layouts, which all give the same result.
+    dot_cycles: float = 0.5
+    weight_cycles: float = 0.5
+    pick_cycles: float = 0.7

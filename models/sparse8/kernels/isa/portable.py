@@ -1,0 +1,45 @@
+"""Plain LLVM vectors, which compile for any little-endian CPU."""
+
+from sparse8.kernels.isa import llvm
+from sparse8.kernels.isa.llvm import I16, I32
+from sparse8.kernels.isa.path import Builder, CpuPath, Value
+
+
+def _halves(builder: Builder, vector: Value) -> tuple[Value, Value]:
+    """The low and the high half of each element, sign-extended."""
+    shift = llvm.filled(vector.type, vector.type.element.width // 2)
+    return builder.ashr(builder.shl(vector, shift), shift), builder.ashr(vector, shift)
+
+
+def _dot(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
+    operands = (_halves(builder, llvm.view(builder, each, I16)) for each in (x, weights))
+    for left, right in zip(*operands, strict=True):
+        for products in _halves(builder, llvm.view(builder, builder.mul(left, right), I32)):
+            sums = builder.add(sums, products)
+    return sums
+
+
+def _pick(builder: Builder, address: Value, indices: Value) -> Value:
+    picked = indices
+    for lane in map(I32, range(indices.type.count)):
+        group = llvm.read(
+            builder, builder.gep(address, [builder.extract_element(indices, lane)]), I32
+        )
+        picked = builder.insert_element(picked, group, lane)
+    return picked
+
+
+PORTABLE = CpuPath(
+    name="portable",
+    baseline="generic",
+    features=(),
+    lanes=4,
+    streams=2,
+    dot=_dot,
+    pick=_pick,
+    window=256,
+    panel_bytes=24 * 1024,
+    dot_cycles=4.0,
+    weight_cycles=1.0,
+    pick_cycles=3.0,
+)

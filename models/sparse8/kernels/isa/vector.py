@@ -1,0 +1,182 @@
+"""A vector type for Numba, with the operations that every CPU has.
+
+Lengths are constants. LLVM splits a vector that is longer than a register over several.
+Arithmetic takes a scalar for either operand; integers wrap, and floats are never fused.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import models, register_model
+
+from sparse8.kernels.isa import llvm
+from sparse8.kernels.isa.llvm import I32
+from sparse8.kernels.isa.memory import Pointer, stack
+from sparse8.kernels.isa.path import Value
+from sparse8.kernels.isa.primitive import Argument, Site, like_first, nothing, primitive
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, length: int) -> None:
+        self.dtype, self.length = dtype, length
+        super().__init__(f"Vector({dtype}, {length})")
+
+
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.length))
+
+
+register_model(Vector)(_VectorModel)
+
+
+def _loaded(pointer: Pointer, length: Any, *_: Any) -> Vector:
+    return Vector(pointer.dtype, length.literal_value)
+
+
+def _the_vector(*operands: Any) -> Vector:
+    return next(operand for operand in operands if isinstance(operand, Vector))
+
+
+def _spread(site: Site, operand: Argument) -> Value:
+    if isinstance(operand.type, Vector):
+        return operand.value
+    return llvm.splat(site.builder, site.cast(operand, site.result.dtype), site.result.length)
+
+
+@primitive(lambda scalar, length: Vector(types.unliteral(scalar), length.literal_value))
+def broadcast(site: Site, scalar: Argument, length: Argument) -> Value:
+    return _spread(site, scalar)
+
+
+@primitive(lambda vector, _: Pointer(vector))
+def registers(site: Site, vector: Argument, count: Argument) -> Value:
+    """`count` copies of a vector, to index in constant loops. LLVM keeps them in registers."""
+    memory = stack(site, count.type.literal_value)
+    for index in range(count.type.literal_value):
+        site.builder.store(vector.value, site.builder.gep(memory, [I32(index)]))
+    return memory
+
+
+@primitive(_loaded)
+def load(site: Site, pointer: Argument, length: Argument) -> Value:
+    return llvm.read(site.builder, pointer.value, site.llvm_type(site.result))
+
+
+@primitive(nothing)
+def store(site: Site, pointer: Argument, vector: Argument) -> None:
+    llvm.write(site.builder, pointer.value, vector.value)
+
+
+def _partial(site: Site, vector: Vector, count: Argument) -> tuple[Value, Value, Value]:
+    """Whether `count` covers the vector; else a spare vector's address and the bytes to copy."""
+    builder, number = site.builder, site.cast(count, types.int64)
+    whole = builder.icmp_signed(">=", number, number.type(vector.length))
+    with builder.goto_entry_block():
+        spare = builder.alloca(site.llvm_type(vector))
+    return whole, spare, builder.mul(number, number.type(vector.dtype.bitwidth // 8))
+
+
+@primitive(_loaded)
+def load_first(site: Site, pointer: Argument, length: Argument, count: Argument) -> Value:
+    """Read at most `count` elements, and fill up with zeros."""
+    builder, vector_type = site.builder, site.llvm_type(site.result)
+    whole, spare, size = _partial(site, site.result, count)
+    result = cgutils.alloca_once(builder, vector_type)
+    with builder.if_else(whole, likely=True) as (directly, by_copy):
+        with directly:
+            builder.store(llvm.read(builder, pointer.value, vector_type), result)
+        with by_copy:
+            builder.store(vector_type(None), spare)
+            cgutils.raw_memcpy(builder, spare, pointer.value, size, 1)
+            builder.store(builder.load(spare), result)
+    return builder.load(result)
+
+
+@primitive(nothing)
+def store_first(site: Site, pointer: Argument, vector: Argument, count: Argument) -> None:
+    """Write at most `count` elements."""
+    builder = site.builder
+    whole, spare, size = _partial(site, vector.type, count)
+    with builder.if_else(whole, likely=True) as (directly, by_copy):
+        with directly:
+            llvm.write(builder, pointer.value, vector.value)
+        with by_copy:
+            builder.store(vector.value, spare)
+            cgutils.raw_memcpy(builder, pointer.value, spare, size, 1)
+
+
+@primitive(lambda vector, dtype: Vector(dtype.instance_type, vector.length))
+def convert(site: Site, vector: Argument, dtype: Argument) -> Value:
+    """Integers to float32, int32 to its low byte, or uint8 to int32."""
+    builder, source, target = site.builder, vector.type.dtype, site.result.dtype
+    if target == types.float32:
+        instruction = builder.sitofp
+    else:
+        instruction = builder.trunc if target.bitwidth < source.bitwidth else builder.zext
+    return instruction(vector.value, site.llvm_type(site.result))
+
+
+def _reinterpreted(vector: Vector, dtype: Any) -> Vector:
+    target = dtype.instance_type
+    return Vector(target, vector.length * vector.dtype.bitwidth // target.bitwidth)
+
+
+@primitive(_reinterpreted)
+def reinterpret(site: Site, vector: Argument, dtype: Argument) -> Value:
+    return site.builder.bitcast(vector.value, site.llvm_type(site.result))
+
+
+def _arithmetic(symbol: Any, for_integers: str, for_floats: str) -> None:
+    def emit(site: Site, left: Argument, right: Argument) -> Value:
+        name = for_floats if site.result.dtype == types.float32 else for_integers
+        return getattr(site.builder, name)(_spread(site, left), _spread(site, right))
+
+    overloads = (Vector, Vector), (Vector, types.Number), (types.Number, Vector)
+    primitive(_the_vector, symbol, *overloads)(emit)
+
+
+_arithmetic(operator.add, "add", "fadd")
+_arithmetic(operator.sub, "sub", "fsub")
+_arithmetic(operator.mul, "mul", "fmul")
+_arithmetic(operator.truediv, "", "fdiv")
+_arithmetic(operator.xor, "xor", "")
+_arithmetic(operator.and_, "and_", "")
+
+
+def _select(site: Site, comparison: str, left: Argument, right: Argument) -> Value:
+    first, second = _spread(site, left), _spread(site, right)
+    return site.builder.select(site.builder.fcmp_ordered(comparison, first, second), first, second)
+
+
+@primitive(like_first)
+def minimum(site: Site, left: Argument, right: Argument) -> Value:
+    """Of floats; `right` where they tie or either is NaN."""
+    return _select(site, "<", left, right)
+
+
+@primitive(like_first)
+def maximum(site: Site, left: Argument, right: Argument) -> Value:
+    """Of floats; `right` where they tie or either is NaN."""
+    return _select(site, ">", left, right)
+
+
+@primitive(lambda vector: vector.dtype)
+def least(site: Site, vector: Argument) -> Value:
+    """The smallest of floats that hold no NaN."""
+    builder, rest = site.builder, vector.value
+    while (half := rest.type.count // 2) > 0:
+        low, high = (llvm.shuffle(builder, rest, rest, range(at, at + half)) for at in (0, half))
+        rest = builder.select(builder.fcmp_ordered("<", low, high), low, high)
+    return builder.extract_element(rest, I32(0))
+
+
+@primitive(lambda _: types.boolean)
+def any_nan(site: Site, vector: Argument) -> Value:
+    builder = site.builder
+    mask = builder.fcmp_unordered("uno", vector.value, vector.value)
+    bits = builder.bitcast(mask, ir.IntType(vector.type.length))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))

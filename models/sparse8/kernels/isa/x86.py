@@ -1,0 +1,87 @@
+"""AVX-512 VNNI, AVX-VNNI and AVX2."""
+
+from llvmlite import ir
+
+from sparse8.kernels.isa import llvm
+from sparse8.kernels.isa.llvm import I8, I16
+from sparse8.kernels.isa.path import Builder, CpuPath, Value
+
+X86_64_V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+X86_64_V4 = (*X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+
+def _dot_vnni(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}"
+    x, weights = llvm.view(builder, x, I8), llvm.view(builder, weights, I8)
+    return llvm.call(builder, name, sums.type, sums, x, weights)
+
+
+def _dot_avx2(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
+    """`vpmaddubsw` saturates on uint8 x int8, but never on |weight| x int8.
+
+    So the weight's sign moves to x. Negating -128 would overflow, hence ~x, which is -x - 1;
+    the output stage adds back what that loses.
+    """
+    x, weights = llvm.view(builder, x, I8), llvm.view(builder, weights, I8)
+    negative = builder.sext(builder.icmp_signed("<", weights, weights.type(None)), weights.type)
+    magnitudes = llvm.call(builder, "llvm.abs.v32i8", weights.type, weights, ir.IntType(1)(0))
+    words = ir.VectorType(I16, 16)
+    signed = builder.xor(x, negative)
+    pairs = llvm.call(builder, "llvm.x86.avx2.pmadd.ub.sw", words, magnitudes, signed)
+    quads = llvm.call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, llvm.filled(words, 1))
+    return builder.add(sums, quads)
+
+
+def _pick_of_32(builder: Builder, address: Value, indices: Value) -> Value:
+    low, high = (
+        llvm.read(builder, builder.gep(address, [llvm.I64(at)]), indices.type) for at in (0, 16)
+    )
+    return llvm.call(builder, "llvm.x86.avx512.vpermi2var.d.512", indices.type, low, indices, high)
+
+
+def _pick_of_8(builder: Builder, address: Value, indices: Value) -> Value:
+    window = llvm.read(builder, address, indices.type)
+    # The empty statement keeps the load apart: on Zen, `vpermd` from memory takes twice as long.
+    window = builder.asm(ir.FunctionType(window.type, [window.type]), "", "=x,0", [window], False)
+    return llvm.call(builder, "llvm.x86.avx2.permd", indices.type, window, indices)
+
+
+AVX512_VNNI = CpuPath(
+    name="avx512vnni",
+    baseline="x86-64-v4",
+    features=(*X86_64_V4, "avx512vnni"),
+    lanes=16,
+    streams=4,
+    dot=_dot_vnni,
+    pick=_pick_of_32,
+    window=32,
+    window_step=16,  # a cache line, so that no load straddles two
+    signed_input=False,
+)
+
+AVX_VNNI = CpuPath(
+    name="avxvnni",
+    baseline="x86-64-v3",
+    features=(*X86_64_V3, "avxvnni"),
+    lanes=8,
+    streams=2,
+    dot=_dot_vnni,
+    pick=_pick_of_8,
+    window=8,
+    signed_input=False,
+)
+
+AVX2 = CpuPath(
+    name="avx2",
+    baseline="x86-64-v3",
+    features=X86_64_V3,
+    lanes=8,
+    streams=2,
+    dot=_dot_avx2,
+    pick=_pick_of_8,
+    window=8,
+    complements_input=True,
+    panel_bytes=24 * 1024,
+    dot_cycles=1.15,
+    weight_cycles=0.6,
+)

@@ -1,0 +1,122 @@
+"""A layer's weights as the kernels read them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from sparse8.kernels import driver, output, planner
+from sparse8.kernels import groups as grouping
+from sparse8.kernels.isa import ISA
+from sparse8.kernels.records import LANES, MAX_TILE, STRIP, Layer, Pass
+from sparse8.kernels.threads import POOL, SECONDS_PER_THREAD, spans
+from sparse8.state import LayerState
+from sparse8.values import Array
+
+_CYCLES_A_SECOND = 3e9
+#: What makes each kind of input byte the kind that the CPU path multiplies.
+FLIP_UINT8, FLIP_INT8 = (0x80, 0) if ISA.signed_input else (0, 0x80)
+
+
+class PackedLayer:
+    """Owns every array that its records point to. `layouts` overrides the planner's choice."""
+
+    def __init__(self, state: LayerState, layouts: Sequence[str] = ()) -> None:
+        self.in_features, self.out_features = state.in_features, state.out_features
+        groups = grouping.from_state(state)
+        self.layout_names = layouts or planner.choose_layouts(groups, self.in_features)
+        packers = planner.packers(self.in_features)
+        self._layouts = [packers[name](groups) for name in self.layout_names]
+
+        self.scales = np.empty(groups.channels, np.float32)
+        self.scales[: self.out_features] = state.weight_scales
+        self.scales[self.out_features :] = state.weight_scales[0]
+        self.biases = np.zeros(groups.channels, np.float32)
+        self.biases[: self.out_features] = 0 if state.bias is None else state.bias
+        sums, negatives = grouping.channel_sums(groups)
+        corrections = sums * (128 * ISA.signed_input) - negatives * ISA.complements_input
+        self._arrays = {
+            "scales": self.scales,
+            "biases": self.biases,
+            "weight_sums": sums.copy(),
+            "corrections": corrections,
+            **self._plan_passes(),
+        }
+        self._record = Layer.new(
+            in_features=self.in_features,
+            out_features=self.out_features,
+            finish=output.finish.address,
+            least_scale=self.scales.min(),
+            greatest_scale=self.scales.max(),
+            **self._arrays,
+        )
+        self._run = driver.run.run
+
+    def _plan_passes(self) -> dict[str, Array]:
+        offers = [(each, option) for each in self._layouts for option in planner.options(each)]
+        chosen, cycles = planner.schedule([option for _, option in offers], self.out_features)
+        passes = np.zeros(len(offers), Pass.dtype)
+        for index in set(chosen[1:]):
+            layout, option = offers[index]
+            stages = {"prepare": option.prepare.address, "multiply": option.multiply.address}
+            passes[index] = Pass.new(rows=option.rows, **stages, **vars(layout))[0]
+
+        widest = np.maximum.accumulate(passes["rows"][chosen[1:]]).tolist()
+        self._scratch_bytes = [
+            driver.scratch_bytes(self.in_features, tile) for tile in (0, *widest)
+        ]
+        self._tile = int(passes["rows"][chosen[-1]])
+        per_row = (3 * self.in_features / 4 + 5 * self.out_features) / LANES
+        self._seconds = [
+            (multiply + rows * per_row) / _CYCLES_A_SECOND for rows, multiply in enumerate(cycles)
+        ]
+        self._too_small_to_split = max(
+            rows for rows, seconds in enumerate(self._seconds) if seconds < 2 * SECONDS_PER_THREAD
+        )
+        return {"passes": passes, "schedule": np.array(chosen, np.uint8)}
+
+    @property
+    def nbytes(self) -> int:
+        owned = [self._arrays, *map(vars, self._layouts)]
+        return sum(getattr(each, "nbytes", 0) for arrays in owned for each in arrays.values())
+
+    def cost(self, rows: int) -> float:
+        """Roughly how many seconds one thread needs for `rows` rows."""
+        return rows // MAX_TILE * self._seconds[MAX_TILE] + self._seconds[rows % MAX_TILE]
+
+    def multiply(
+        self, x: Array, flip: int, quantization: Array, datatype: int, out: Array, rows: int
+    ) -> int:
+        """Fill `out` from one or more contiguous rows of bytes. Returns a status from `records`."""
+        per_row = len(quantization) > 1
+        size = self._scratch_bytes[rows if rows <= MAX_TILE else -1]
+        channels = self.out_features
+        if rows <= self._too_small_to_split or (threads := POOL.worth(self.cost(rows))) == 1:
+            scratch = np.empty(size, np.uint8)
+            status: int = self._run(
+                self._record, x, flip, quantization, per_row, datatype, out, scratch,
+                0, rows, 0, channels,
+            )  # fmt: skip
+            return status
+
+        def run_part(*rectangle: int) -> int:
+            call = self._record, x, flip, quantization, per_row, datatype, out
+            return int(self._run(*call, np.empty(size, np.uint8), *rectangle))
+
+        # Splitting channels makes each thread prepare the same panels, so split rows if it's even.
+        tiles, strips = -(-rows // self._tile), -(-channels // STRIP)
+        if rows % (threads * self._tile) == 0 or tiles > strips:
+            parts = [(*span, 0, channels) for span in spans(rows, threads, self._tile)]
+        else:
+            parts = [(0, rows, *span) for span in spans(channels, threads, STRIP)]
+        return max(POOL.map(run_part, parts))
+
+    def entries(self, unit: int) -> Iterator[tuple[Array, Array, Array]]:
+        """The channel, input feature and value of each non-zero weight, less its zero point.
+
+        They come in stretches of a multiple of `unit` channels. Repeats add up.
+        """
+        step, padded = int(np.lcm(unit, STRIP)), len(self.scales)
+        for first in range(0, padded, step):
+            slots = np.broadcast_arrays(*self._layouts[0].entries(first, min(first + step, padded)))
+            used = slots[2] != 0
+            yield slots[0][used], slots[1][used], slots[2][used]

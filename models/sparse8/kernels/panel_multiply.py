@@ -1,0 +1,114 @@
+"""Multiplies with a row in each lane, into `sums[row][channel]`.
+
+Totals build up as `[channel][row]` in the scratch memory after the sums, and are then transposed.
+"""
+
+import numpy as np
+
+from sparse8.kernels.isa.lanes import dot, interleave, transpose, zeros
+from sparse8.kernels.isa.memory import Bytes, Ints, retyped
+from sparse8.kernels.isa.vector import broadcast, load, registers, store
+from sparse8.kernels.jit import Stage, inlined
+from sparse8.kernels.panel_layout import RUN_HEAD
+from sparse8.kernels.prepare import FEATURE_TILES, GROUP_TILES
+from sparse8.kernels.records import LANES, STREAMS, STRIP, SUMS_PITCH, Pass
+
+
+@inlined
+def _to_rows(by_channel: Ints, tile: int, rows: int, channels: int, sums: Ints) -> None:
+    square = registers(zeros(), LANES)
+    for left in range(0, channels, LANES):
+        for top in range(0, rows, LANES):
+            for channel in range(LANES):
+                square[channel] = load(by_channel + ((left + channel) * tile + top), LANES)
+            transpose(square)
+            for row in range(LANES):
+                store(sums + ((top + row) * SUMS_PITCH + left), square[row])
+
+
+def _grouped(tile: int) -> Stage:
+    width = tile // LANES
+    count = STREAMS * width
+
+    def grouped(
+        plan: Pass, panel: Bytes, pitch: int, rows: int, first: int, channels: int, sums: Ints
+    ) -> int:
+        layout = plan[0]
+        weights, columns = layout.weights, layout.columns
+        by_channel = sums + tile * SUMS_PITCH
+        for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
+            run = layout.runs + index * (RUN_HEAD + STREAMS)
+            chunk = panel + run[0] * tile
+            totals = registers(zeros(), count)
+            if run[0]:
+                for at in range(count):
+                    source = by_channel + run[RUN_HEAD + at // width] * tile
+                    totals[at] = load(source + at % width * LANES, LANES)
+            for step in range(run[1 - (RUN_HEAD + STREAMS)], run[1]):
+                for stream in range(STREAMS):
+                    weight = broadcast(weights[step * STREAMS + stream], LANES)
+                    x = retyped(chunk + columns[step * STREAMS + stream] * width, np.int32)
+                    for part in range(width):
+                        at = stream * width + part
+                        totals[at] = dot(totals[at], load(x + part * LANES, LANES), weight)
+            for stream in range(STREAMS):
+                target = by_channel + run[RUN_HEAD + stream] * tile
+                for part in range(width):
+                    store(target + part * LANES, totals[stream * width + part])
+        _to_rows(by_channel, tile, rows, channels, sums)
+        return 0
+
+    return Stage(grouped)
+
+
+def _gathered(tile: int, depth: int) -> Stage:
+    """`depth` channels of a band at a time share the work of interleaving four features."""
+    width = tile // LANES
+    count = depth * width
+
+    def gathered(
+        plan: Pass, panel: Bytes, pitch: int, rows: int, first: int, channels: int, sums: Ints
+    ) -> int:
+        layout = plan[0]
+        weights, columns, height = layout.weights, layout.columns, layout.height
+        by_channel = sums + tile * SUMS_PITCH
+        x = registers(zeros(), width)
+        for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
+            run = layout.runs + index * (RUN_HEAD + 1)
+            chunk = panel + run[0] * tile
+            for top in range(0, height, depth):
+                target = by_channel + (run[RUN_HEAD] + top) * tile
+                totals = registers(zeros(), count)
+                if run[0]:
+                    for at in range(count):
+                        totals[at] = load(target + at * LANES, LANES)
+                for step in range(run[1 - (RUN_HEAD + 1)], run[1]):
+                    features = columns + 4 * step
+                    interleave(
+                        x,
+                        load(chunk + features[0] * tile, tile),
+                        load(chunk + features[1] * tile, tile),
+                        load(chunk + features[2] * tile, tile),
+                        load(chunk + features[3] * tile, tile),
+                    )
+                    for channel in range(depth):
+                        weight = broadcast(weights[step * height + top + channel], LANES)
+                        for part in range(width):
+                            at = channel * width + part
+                            totals[at] = dot(totals[at], x[part], weight)
+                for at in range(count):
+                    store(target + at * LANES, totals[at])
+        _to_rows(by_channel, tile, rows, channels, sums)
+        return 0
+
+    return Stage(gathered)
+
+
+def shared_depth(tile: int) -> int:
+    """How many channels of a tall band the registers hold at once."""
+    return min(4, 4 * STREAMS * LANES // tile)
+
+
+grouped = {tile: _grouped(tile) for tile in GROUP_TILES}
+scattered = {tile: _gathered(tile, 1) for tile in FEATURE_TILES}
+tall = {tile: _gathered(tile, shared_depth(tile)) for tile in FEATURE_TILES}

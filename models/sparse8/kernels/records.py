@@ -1,0 +1,60 @@
+"""The sizes and records that the kernels share."""
+
+from sparse8.kernels.isa import ISA
+from sparse8.kernels.isa.memory import Bytes, Float32, Floats, Int32, Ints, Longs, Shorts, Struct
+
+LANES = ISA.lanes
+STREAMS = ISA.streams
+#: The length of the vectors that element-wise loops use.
+WIDE = 4 * LANES
+STRIP = 256
+#: Channels are padded, with empty ones, to a multiple of every band and vector.
+CHANNEL_UNIT = WIDE
+MAX_TILE = 64
+#: Elements between the rows of a strip's sums. The slack keeps rows off each other's cache sets.
+SUMS_PITCH = STRIP + 16
+
+UINT8, INT8, FP32, INT32 = range(4)
+NONE, RELU, GELU = range(3)
+OK, BAD_SCALE, OUTPUT_NOT_FINITE, INPUT_NOT_FINITE = range(4)
+
+
+class RowQuantization(Struct):
+    """One row's parameters. Zero points are those of uint8 tensors, whatever the datatype."""
+
+    input_scale: Float32
+    input_zero_point: Int32
+    output_scale: Float32
+    output_zero_point: Int32
+    activation: Int32
+
+
+class Pass(Struct):
+    """One way to multiply a tile of rows: its two stages and the layout that they read."""
+
+    rows: int
+    prepare: int
+    multiply: int
+    height: int
+    weights: Ints
+    starts: Longs
+    windows: Ints
+    picks: Bytes
+    runs: Ints
+    columns: Shorts
+
+
+class Layer(Struct):
+    in_features: int
+    out_features: int
+    #: By the number of rows left, up to MAX_TILE + 1: the pass to run next.
+    passes: Pass
+    schedule: Bytes
+    finish: int
+    scales: Floats
+    biases: Floats
+    #: acc = sum + corrections - input zero point * weight_sums
+    weight_sums: Ints
+    corrections: Ints
+    least_scale: Float32
+    greatest_scale: Float32

@@ -1,0 +1,32 @@
+"""The float32 arithmetic that input and output share, on vectors."""
+
+from typing import Any
+
+import numpy as np
+
+from sparse8.kernels.isa.vector import convert, maximum, minimum, reinterpret
+from sparse8.kernels.jit import inlined
+
+#: Adding this to a small float leaves it, rounded half to even, in the low bits.
+_ROUNDER = 1.5 * 2**23
+#: A minimax fit of p, highest power first, in  a * (1 - Phi(a)) = a / 2 / p(a) ** 16.
+_TAIL = (6.33294985e-6, 4.13840608e-5, 5.9717433e-5, 3.24931601e-3, 0.0211572964, 0.0498641357, 1.0)
+
+
+@inlined
+def to_bytes(scaled: Any, zero_point: int, low: int, flip: int) -> Any:
+    """clip(rint(scaled) + zero_point, low, 255) ^ flip. Clipping first keeps it from wrapping."""
+    clipped = minimum(maximum(scaled, low - zero_point), 255 - zero_point)
+    return convert(reinterpret(clipped + _ROUNDER, np.int32) + (zero_point + flip), np.uint8)
+
+
+@inlined
+def gelu(x: Any) -> Any:
+    """x * Phi(x), as max(x, 0) - |x| * (1 - Phi(|x|))."""
+    size = minimum(reinterpret(reinterpret(x, np.int32) & 0x7FFFFFFF, np.float32), 12.0)
+    p = size * _TAIL[0] + _TAIL[1]
+    for coefficient in _TAIL[2:]:
+        p = p * size + coefficient
+    for _ in range(4):
+        p = p * p
+    return maximum(x, 0.0) - size * 0.5 / p

@@ -1,0 +1,82 @@
+"""Splits one large call over a pool of threads."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from sparse8 import values
+from sparse8.errors import ParameterError
+
+MAX_THREADS = 1024
+#: Waking a thread takes tens of microseconds, so each must get at least this much work.
+SECONDS_PER_THREAD = 150e-6
+
+
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU limit on this process's cgroup and its parents, in cores."""
+    quota = math.inf
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        for group in (Path(name), *Path(name).parents):
+            directory = root / controllers / group.relative_to("/")
+            try:
+                limit, period = " ".join((directory / file).read_text() for file in files).split()
+            except OSError:
+                continue
+            if limit.isdigit():
+                quota = min(quota, int(limit) / int(period))
+    return quota
+
+
+def default_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min(cores or 1, cpu_quota())))
+
+
+class Pool:
+    def __init__(self, count: int) -> None:
+        self.resize(count)
+
+    def resize(self, count: int) -> None:
+        # Calls in flight keep the old executor, whose threads end once it is collected.
+        self._executor = ThreadPoolExecutor(max(1, count - 1), thread_name_prefix="sparse8")
+        self.count = count
+
+    def worth(self, seconds: float) -> int:
+        """How many threads a job of this length should use."""
+        return max(1, min(self.count, int(seconds / SECONDS_PER_THREAD)))
+
+    def map(self, function: Callable[..., int], parts: Sequence[tuple[Any, ...]]) -> list[int]:
+        """The caller works too, and takes back each part that no thread has started."""
+        try:
+            futures = [self._executor.submit(function, *part) for part in parts[1:]]
+        except RuntimeError:  # the interpreter is exiting, or may start no more threads
+            return [function(*part) for part in parts]
+        results = [function(*parts[0])]
+        for future, part in zip(futures, parts[1:], strict=True):
+            results.append(function(*part) if future.cancel() else future.result())
+        return results
+
+
+POOL = Pool(default_count())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: POOL.resize(POOL.count))
+
+
+def set_num_threads(n: int) -> None:
+    """Set how many threads one large call may use."""
+    POOL.resize(values.integer(n, "the thread count", 1, MAX_THREADS, ParameterError))
+
+
+def spans(total: int, parts: int, unit: int) -> list[tuple[int, int]]:
+    """Cut `range(total)` into at most `parts` even spans, at multiples of `unit`."""
+    units = -(-total // unit)
+    parts = min(parts, units)
+    edges = [min(total, units * part // parts * unit) for part in range(parts + 1)]
+    return list(zip(edges, edges[1:], strict=False))

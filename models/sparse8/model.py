@@ -1,0 +1,79 @@
+"""A chain of layers that runs in one call."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from sparse8 import values
+from sparse8.errors import Sparse8Error, StateError, TensorError, shown
+from sparse8.layer import SparseLinear
+from sparse8.parameters import Plan, Resolver
+from sparse8.state import check_chain
+from sparse8.values import Array
+
+
+class Model:
+    """One or more layers, each feeding the next."""
+
+    def __init__(self, layers: Iterable[SparseLinear]) -> None:
+        self.layers = tuple(layers)
+        for index, layer in enumerate(self.layers):
+            if not isinstance(layer, SparseLinear):
+                raise StateError(f"layers[{index}] is {shown(layer)}; it must be a SparseLinear")
+        check_chain(self.layers)
+        self.in_features = self.layers[0].in_features
+        self.out_features = self.layers[-1].out_features
+        self._resolver = Resolver([layer.defaults for layer in self.layers])
+
+    def __call__(self, x: Any, /, **parameters: Any) -> Array:
+        """Apply the layers in turn. docs/library.md says which layer gets which parameter."""
+        x = values.numbers(x, "the input", TensorError)
+        return self.run(x, self._resolver.plan(x.dtype, parameters))
+
+    def plan(self, dtype: Any, /, **parameters: Any) -> Plan:
+        """Check a call's parameters, for input of this type, without running it."""
+        return self._resolver.plan(dtype, parameters)
+
+    def run(self, x: Array, plan: Plan) -> Array:
+        for layer, step in zip(self.layers, plan.steps, strict=True):
+            x = layer.run(x, step)
+        return x
+
+    def run_merged(self, calls: Sequence[tuple[Array, Plan]]) -> list[Array | Sparse8Error]:
+        """What each call gives, or raises, alone. Those of like types share their kernel calls."""
+        alike = defaultdict(list)
+        for index, (_, plan) in enumerate(calls):
+            alike[plan.steps[0].input_dtype, plan.output_dtype].append(index)
+        results: dict[int, Array | Sparse8Error] = {}
+        for indices in alike.values():
+            results.update(zip(indices, self._run_alike([calls[i] for i in indices]), strict=True))
+        return [results[index] for index in range(len(calls))]
+
+    def _run_alike(self, calls: list[tuple[Array, Plan]]) -> Sequence[Array | Sparse8Error]:
+        if len(calls) == 1:
+            try:
+                return [self.run(*calls[0])]
+            except Sparse8Error as error:
+                return [error]
+        with suppress(Sparse8Error):
+            tensors = [x for x, _ in calls]
+            for index, layer in enumerate(self.layers):
+                tensors = layer.run_merged(tensors, [plan.steps[index] for _, plan in calls])
+            return tensors
+        # One of them is at fault, and the others must not share its error.
+        return [result for call in calls for result in self._run_alike([call])]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def cost(self, rows: int) -> float:
+        """Roughly how many seconds one thread needs for `rows` rows."""
+        return sum([layer.cost(rows) for layer in self.layers])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.layers,)
+
+    def __repr__(self) -> str:
+        return f"Model({list(self.layers)})"

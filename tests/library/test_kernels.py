@@ -1,0 +1,94 @@
+"""Every layout and every pass, at the edges of tiles, strips and chunks."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+from sparse8.kernels import packed, planner, records
+from sparse8.state import LayerState
+from tests import reference
+from tests.layers import assert_same, random_input, random_state
+
+LAYOUTS = list(planner.packers(4))
+ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130]
+SHAPES = {
+    "one_weight": (1, 1),
+    "under_a_group": (3, 3),
+    "one_band": (16, 64),
+    "past_a_band": (17, 65),
+    "under_a_strip": (255, 127),
+    "past_a_strip": (257, 129),
+    "4000_features": (20, 4000),
+    "4001_features": (20, 4001),
+    "5000_features": (270, 5000),
+}
+INPUT_PAIR = {"input_scale": 1.0, "input_zero_point": 77}
+QUANTIZATION = np.array([(1.0, 77, 1.0, 0, 0)], records.RowQuantization.dtype)
+
+
+def fenced(array):
+    """A copy that ends where readable memory does, so that a stray access crashes the test."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    fence = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+def check(state, layer, x, row_counts):
+    expected = reference.call(state, x, **INPUT_PAIR, output_datatype="INT32")
+    for rows in row_counts:
+        out = fenced(np.full_like(expected[:rows], 0x5A5A5A5A))
+        call = fenced(x[:rows]), packed.FLIP_UINT8, QUANTIZATION, records.INT32, out, rows
+        assert layer.multiply(*call) == records.OK
+        assert_same(out, expected[:rows])
+
+
+@pytest.fixture(params=LAYOUTS)
+def each_pass(request, monkeypatch):
+    """Packs a state in one layout, once for each pass that the layout offers."""
+    offered = planner.options
+
+    def pack(fields):
+        state = LayerState.parse(fields)
+        layout = planner.packers(state.in_features)[request.param](
+            packed.grouping.from_state(state)
+        )
+        for index in range(len(offered(layout))):
+            monkeypatch.setattr(planner, "options", lambda each, at=index: [offered(each)[at]])
+            yield packed.PackedLayer(state, [request.param])
+
+    return pack
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_every_pass_is_exact_at_every_edge(each_pass, shape):
+    state = random_state(*shape, block=(2, 3), sparsity=0.6 * (shape[0] > 1), zero_points=True)
+    for layer in each_pass(state):
+        check(state, layer, random_input(max(ROWS), shape[1]), ROWS)
+
+
+@pytest.mark.parametrize("sparsity", [0.0, 0.999, 1.0])
+def test_full_nearly_empty_and_all_zero_layers(each_pass, sparsity):
+    state = random_state(300, 2500, sparsity=sparsity)
+    for layer in each_pass(state):
+        check(state, layer, random_input(67, 2500), [1, 67])
+
+
+def test_extreme_products_do_not_saturate(each_pass):
+    corners = np.array(np.meshgrid(*[[0, 255]] * 4), np.uint8).reshape(4, 16).T
+    state = random_state(16, 4, sparsity=0) | {"weight_values": corners.ravel()}
+    for layer in each_pass(state):
+        check(state, layer, corners, [16])
+
+
+def test_every_layout_gives_its_weights_back(each_pass):
+    state = random_state(530, 1700, block=(3, 2), sparsity=0.9, zero_points=True)
+    matrix = np.zeros((530, 1700), np.int64) + state["weight_zero_points"][:, None]
+    for channels, features, weights in next(each_pass(state)).entries(1):
+        np.add.at(matrix, (channels, features), weights)
+    assert_same(matrix, reference.dense(state).astype(np.int64))
