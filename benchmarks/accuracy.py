@@ -12,7 +12,7 @@ from statistics import geometric_mean
 
 import numpy as np
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import sparse8
 
@@ -57,7 +57,7 @@ def main():
     parser.add_argument("--only", default="", help="take the layers whose names hold this")
     options = parser.parse_args()
 
-    model = AutoModel.from_pretrained(MODEL).eval()
+    model = AutoModelForSequenceClassification.from_pretrained(MODEL).base_model.eval()
     layers = {
         name: module
         for name, module in model.named_modules()

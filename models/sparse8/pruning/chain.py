@@ -53,6 +53,7 @@ class Compressor:
         """Compress each layer at its sparsity. `progress` hears the share of the work done."""
         sparsities = [_share(sparsity) for sparsity in sparsities]
         steps = count(1)
+        progress(0)
 
         def on_step() -> None:
             progress(next(steps) / (refit.STEPS * len(self.layers)))
@@ -75,15 +76,19 @@ class Compressor:
                     pairs = _pair("input", x) | _pair("output", y) if self.static else {}
                     exact, x = layer.finish(product), y
             done.pruned.append(pruned)
-            done.layers.append(quantized(pruned, self.block, **pairs))
+            done.layers.append(_packed(pruned, self.block, pairs))
         return done
 
 
-def quantized(layer: FloatLayer, block: tuple[int, int], **pairs: Any) -> SparseLinear:
-    """Symmetric, per channel: each row's largest weight becomes 127 or -127."""
-    peaks = np.abs(layer.weight).max(axis=1)
+def quantize_weights(weight: Array) -> tuple[Array, Array]:
+    """The int8 matrix and its scales. Each row's largest weight becomes 127 or -127."""
+    peaks = np.abs(weight).max(axis=1)
     scales = np.where(peaks > 0, np.maximum(peaks / 127, SMALLEST_SCALE), 1).astype(np.float32)
-    weight = np.rint(layer.weight / scales[:, None]).astype(np.int8)
+    return np.rint(weight / scales[:, None]).astype(np.int8), scales
+
+
+def _packed(layer: FloatLayer, block: tuple[int, int], pairs: dict[str, Any]) -> SparseLinear:
+    weight, scales = quantize_weights(layer.weight)
     activation = None if layer.activation == "none" else layer.activation
     return SparseLinear.from_dense(
         weight, scales, bias=layer.bias, block=block, activation=activation, **pairs

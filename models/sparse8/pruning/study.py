@@ -15,7 +15,7 @@ from sparse8.layer import SparseLinear
 from sparse8.model import Model
 from sparse8.pruning import floats
 from sparse8.pruning.blocks import sparsity_of
-from sparse8.pruning.chain import DEFAULT_SPARSITY, Compressed, Compressor, quantized
+from sparse8.pruning.chain import DEFAULT_SPARSITY, Compressed, Compressor, quantize_weights
 from sparse8.pruning.floats import FloatLayer
 from sparse8.quantization import dequantize
 from sparse8.values import Array
@@ -88,7 +88,6 @@ class Study:
         return self.trial([0 if share >= ALREADY_PRUNED else DEFAULT_SPARSITY for share in found])
 
     def trial(self, sparsities: Sequence[float]) -> Trial:
-        self._progress(sparsities, 0)
         done = self.compressor.run(sparsities, lambda share: self._progress(sparsities, share))
         return Trial(Model(done.layers), self._errors(done))
 
@@ -159,11 +158,8 @@ def hold_out(rows: Array, widest: int) -> tuple[Array, Array]:
 
 def _served(model: Model, x: Array) -> Array:
     """The model's output, rounded to 8 bits where it stores an output pair."""
-    state = model.layers[-1].to_state()
-    if "output_scale" not in state:
-        return model(x)
-    y = model(x, output_datatype="UINT8")
-    return dequantize(y, state["output_scale"], state["output_zero_point"])
+    pair = model.layers[-1].defaults.pair("output")
+    return dequantize(model(x, output_datatype="UINT8"), *pair) if pair else model(x)
 
 
 def _norm(array: Array) -> float:
@@ -172,12 +168,10 @@ def _norm(array: Array) -> float:
 
 def _unpruned(original: FloatLayer, like: SparseLinear) -> SparseLinear:
     """The int8 layer with every block present, even if it came already pruned."""
-    weight = quantized(original, like.block).to_dense()
-    state = like.to_state()
-    defaults = {k: v for k, v in state.items() if k.startswith(("input_", "output_", "activation"))}
-    filled = np.where(weight == 0, 1, weight)
+    weight, scales = quantize_weights(original.weight)
+    weight[weight == 0] = 1
     return SparseLinear.from_dense(
-        filled, state["weight_scales"], bias=state["bias"], block=like.block, **defaults
+        weight, scales, bias=original.bias, block=like.block, **like.defaults._asdict()
     )
 
 

@@ -52,7 +52,7 @@ def compress(
     plot: Annotated[bool, Option("--plot", help="Draw error and speed against sparsity.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Prune and quantize float layers, and report their error, size and speed."""
+    """Prune and quantize float layers; report error, size and speed."""
     if sparsity is not None and max_error is not None:
         raise BadParameter("--sparsity and --max-error each set the sparsity; give only one")
     if image and not plot:

@@ -59,7 +59,7 @@ def report(study: Study, trial: Trial, file: Path) -> dict[str, Any]:
 def print_report(report: dict[str, Any]) -> None:
     layers = report["layers"]
     headers = ["layer", "out x in", "sparsity", "pruning\nerror", "quantizing\nerror"]
-    headers += ["total\nerror", "size", *(f"speed-up\nbatch {batch}" for batch in BATCHES)]
+    headers += ["total\nerror", "packed\nsize", *(f"speed-up\nbatch {batch}" for batch in BATCHES)]
     print_table(headers, map(_cells, layers))
     say("")
     if report["calibration_rows"]:

@@ -1,0 +1,23 @@
+import json
+import re
+import shutil
+
+import pytest
+
+from tests.examples.running import run_example
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_curl(server):
+    uploaded, answer = map(json.loads, run_example("curl.sh", server))
+    assert uploaded["name"] == "curl-example"
+    assert answer["outputs"][0]["data"] == [16, -35]
+
+
+def test_the_served_digits_classifier_is_within_one_and_a_half_points(server):
+    lines = run_example("digits.py", server)
+    percents = [float(found[1]) for line in lines if (found := re.search(r"([\d.]+)%", line))]
+    *sparsities, in_float, in_library, served = percents
+    assert sparsities == pytest.approx([80] * 3, abs=0.1)
+    assert in_float > 95
+    assert served == in_library >= in_float - 1.5
