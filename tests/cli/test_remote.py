@@ -110,6 +110,9 @@ def test_the_key_comes_from_a_flag_or_a_variable(cli, monkeypatch):
     with running_server("--api-key", "secret") as server:
         listing = f"list --json --url {server.url}"
         assert "key" in cli(listing).error
+        # The server refuses before it reads the body, and its answer must still arrive.
+        Path("large.json").write_bytes(bytes(30_000_000))
+        assert "key" in cli(f"upload a large.json --url {server.url}").error
         assert cli(f"{listing} --api-key secret").json == {"models": []}
         monkeypatch.setenv("SPARSE8_API_KEY", "secret\n")
         assert cli(listing).json == {"models": []}

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import pairwise
 
+import numpy as np
+
 from sparse8.errors import FormatError, ParameterError, StateError, shown
 from sparse8.pruning.floats import FloatLayer
 from sparse8.values import Array
 
-WEIGHT_ENDINGS = ("weight", "kernel")
+WEIGHT_ENDINGS = ("weight", "kernel", "weight_orig")
 MOST_LISTED = 8
 
 
@@ -29,7 +31,7 @@ def find_layers(
         raise ParameterError(f"a bias is given for {len(keys)} layers; it can go with only one")
     layers = []
     for key, activation in zip(keys, _one_each(activations, len(keys)), strict=True):
-        weight, own_bias = tensors[key], _bias(tensors, key) if bias is None else bias
+        weight, own_bias = _weight(tensors, key), _bias(tensors, key) if bias is None else bias
         flip = transposed
         if flip is None:
             flip = _layout_by_bias(weight, own_bias)
@@ -91,6 +93,18 @@ def _listed(keys: Iterable[str]) -> str:
     names = [shown(_layer_name(key)) for key in keys]
     more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
     return (", ".join(names[:MOST_LISTED]) or "no float tensors") + more
+
+
+def _weight(tensors: Mapping[str, Array], key: str) -> Array:
+    """`torch.nn.utils.prune` saves the weights unpruned, beside their mask."""
+    weight = tensors[key]
+    if not key.endswith("weight_orig"):
+        return weight
+    mask_key = key.removesuffix("orig") + "mask"
+    mask = tensors.get(mask_key)
+    if mask is None or mask.shape != weight.shape:
+        raise FormatError(f"{shown(key)} needs {shown(mask_key)}, of the same shape, beside it")
+    return np.asarray(weight * mask)
 
 
 def _bias(tensors: Mapping[str, Array], key: str) -> Array | None:

@@ -60,7 +60,7 @@ def print_report(report: dict[str, Any]) -> None:
     layers = report["layers"]
     headers = ["layer", "out x in", "sparsity", "pruning\nerror", "quantizing\nerror"]
     headers += ["total\nerror", "packed\nsize", *(f"speed-up\nbatch {batch}" for batch in BATCHES)]
-    print_table(headers, map(_cells, layers))
+    print_table(headers, map(_cells, layers), "right")
     say("")
     if report["calibration_rows"]:
         say(

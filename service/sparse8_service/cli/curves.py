@@ -45,7 +45,7 @@ def print_bars(points: Sequence[Point]) -> None:
 
 def _bars(figures: Sequence[float], style: str) -> list[str]:
     step = (max(figures) or 1) / BAR_WIDTH
-    return [f" {style.format(f)} {'#' * round(f / step):{BAR_WIDTH}}" for f in figures]
+    return [f"{style.format(figure)} {'#' * round(figure / step)}" for figure in figures]
 
 
 def check_image(path: Path) -> None:

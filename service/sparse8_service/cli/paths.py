@@ -2,7 +2,6 @@
 
 import io
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
@@ -25,9 +24,10 @@ def check_output(output: Path, *inputs: Path | None) -> None:
 
 
 def read_array(path: Path) -> Array:
+    file = io.BytesIO(path.read_bytes())
     try:
-        return np.lib.format.read_array(io.BytesIO(path.read_bytes()))
-    except (ValueError, MemoryError, TokenError) as cause:
+        return np.lib.format.read_array(file)
+    except Exception as cause:  # a damaged header fails in many ways
         raise FormatError(
             f"{shown(str(path))} must be one array of numbers, as numpy.save writes it ({cause})"
         ) from None

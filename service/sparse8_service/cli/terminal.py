@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -25,14 +25,25 @@ def print_json(value: Any) -> None:
     typer.echo(json.dumps(value))
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Names on the left, figures on the right, and nothing cut short to fit."""
+def print_table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    justify: Literal["left", "right"] = "left",
+) -> None:
+    """Nothing is cut short to fit. `justify` applies after the first column."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
-    columns = [Column(header, justify="right") for header in headers[1:]]
-    table = Table(headers[0], *columns, box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    columns = [Column(header, justify=justify) for header in headers[1:]]
+    table = Table(
+        headers[0],
+        *columns,
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=(0, 1, 0, 0),
+        pad_edge=False,
+    )
     for row in rows:
         table.add_row(*map(printable, row))
     Console(width=10_000, markup=False, highlight=False, emoji=False).print(table)
