@@ -8,13 +8,13 @@ the write. A miss is never remembered, which is why a name's first upload need n
 import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
 from sparse8_service.errors import StoreError
 from sparse8_service.logs import log
+from sparse8_service.pool import Pool
 from sparse8_service.store.versions import Store
 
 # Not a setting: replicas of every release must agree on it.
@@ -35,7 +35,7 @@ class _Lease:
 
 class Catalog:
     def __init__(
-        self, store: Store, pool: Executor, on_listing: Callable[[str, list[int]], None]
+        self, store: Store, pool: Pool, on_listing: Callable[[str, list[int], float], None]
     ) -> None:
         self._store = store
         self._pool = pool
@@ -98,9 +98,8 @@ class Catalog:
         return task
 
     async def _list(self, name: str, asked_at: float) -> list[int]:
-        loop = asyncio.get_running_loop()
         try:
-            live = (await loop.run_in_executor(self._pool, self._store.listing, name)).live
+            live = (await self._pool.run(self._store.listing, name)).live
         except StoreError as error:
             self._lose(name, str(error))
             raise
@@ -113,7 +112,7 @@ class Catalog:
             if lease.unreachable:
                 log(logging.INFO, "store reached again", model=name)
             lease.live, lease.listed_at, lease.unreachable = live, asked_at, False
-            self._on_listing(name, live)
+            self._on_listing(name, live, asked_at)
         return lease.live
 
     def _lose(self, name: str, reason: str) -> None:

@@ -18,6 +18,7 @@ class Resident:
     version: int
     model: Model
     layers: list[LayerSummary]
+    loaded_at: float = field(default_factory=monotonic)
     used_at: float = field(default_factory=monotonic)
     pinned_at: float = -math.inf
     requests: int = 0
@@ -49,12 +50,14 @@ class Memory:
                 excess -= resident.model.nbytes
                 self._drop(resident)
 
-    def tidy(self, name: str, live: list[int]) -> None:
+    def tidy(self, name: str, live: list[int], listed_at: float) -> None:
         """Drop versions that are deleted, or replaced by one in memory and no longer asked for."""
         versions = self.versions(name)
         for version, resident in list(versions.items()):
             unpinned = monotonic() - resident.pinned_at > PINNED_SECONDS
-            if version not in live or (unpinned and version != live[-1] and live[-1] in versions):
+            replaced = version in live[:-1] and live[-1] in versions
+            deleted = version not in live and resident.loaded_at < listed_at
+            if deleted or (replaced and unpinned):
                 self._drop(resident)
 
     def _drop(self, resident: Resident) -> None:

@@ -2,11 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from time import monotonic
-from typing import Any, TypeVar
 
 from sparse8.errors import Sparse8Error, shown
 from sparse8.layer import SparseLinear
@@ -15,27 +12,28 @@ from sparse8_service import conversion
 from sparse8_service.catalog import LEASE_SECONDS, Catalog
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
 from sparse8_service.memory import Memory, Resident
+from sparse8_service.pool import Pool
 from sparse8_service.schemas import LayerSummary, ModelEntry
 from sparse8_service.store.versions import NAME_PATTERN, Published, Store
 
-T = TypeVar("T")
 _NAME = re.compile(NAME_PATTERN)
 
 
 class Registry:
     def __init__(self, store: Store, max_memory: int) -> None:
         self._store = store
-        # Apart, so that a slow transfer never holds up the renewal of a lease.
-        self._listings = ThreadPoolExecutor(16, "sparse8-listing")
-        self._transfers = ThreadPoolExecutor(4, "sparse8-transfer")
+        # Apart, so that uploads never hold up a load, nor either the renewal of a lease.
+        self._listings = Pool(16, "list")
+        self._reads = Pool(4, "read")
+        self._writes = Pool(4, "write")
         self._loading: dict[tuple[str, int], asyncio.Task[Resident]] = {}
         self._damaged: set[tuple[str, int]] = set()
         self.memory = Memory(max_memory)
         self.catalog = Catalog(store, self._listings, self.memory.tidy)
 
     def close(self) -> None:
-        self._listings.shutdown(wait=False, cancel_futures=True)
-        self._transfers.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._listings, self._reads, self._writes):
+            pool.close()
 
     async def get(self, name: str, version: int | None) -> Resident:
         """The given version, or the highest live one, loaded if need be."""
@@ -56,7 +54,7 @@ class Registry:
         return live[-1] if version is None else version
 
     async def entries(self) -> list[ModelEntry]:
-        listings = await asyncio.wrap_future(self._listings.submit(self._store.listings))
+        listings = await self._listings.run(self._store.listings)
         return [
             ModelEntry(
                 name=name,
@@ -67,24 +65,26 @@ class Registry:
             for version in listing.live
         ]
 
-    async def stored(self, name: str, version: int) -> bytes:
-        data = await self._transfer(self._store.read, name, version)
+    def read(self, name: str, version: int) -> bytes:
+        """The stored file. This blocks."""
+        data = self._store.read(name, version)
         if data is None:
             raise _unknown(name, version)
         return data
 
     async def publish(self, name: str, stored: bytes) -> tuple[Published, list[LayerSummary]]:
         """Pack a model and make it durable. Other replicas serve it after `settle`."""
-        model, layers = await self._transfer(_pack, stored)
-        published = await self._transfer(self._store.publish, name, stored)
+        (model, layers), published = await self._writes.run(
+            lambda: (_pack(stored), self._store.publish(name, stored))
+        )
+        self._keep(Resident(name, published.version, model, layers))
         with suppress(StoreError):
             await self.catalog.refresh(name)
-        self._keep(Resident(name, published.version, model, layers))
         return published, layers
 
     async def delete(self, name: str, version: int | None) -> None:
         check_name(name)
-        if not await self._transfer(self._store.delete, name, version):
+        if not await self._writes.run(self._store.delete, name, version):
             raise _unknown(name, version)
         with suppress(StoreError):
             await self.catalog.refresh(name)
@@ -114,24 +114,25 @@ class Registry:
     async def _load(self, name: str, version: int) -> Resident:
         key = name, version
         try:
-            stored = await self.stored(name, version)
-            try:
-                model, layers = await self._transfer(_pack, stored)
-            except Sparse8Error as error:
-                self._damaged.add(key)
-                raise DamagedModelError.of(name, version, error) from None
+            resident = await self._reads.run(self._read_and_pack, name, version)
+        except DamagedModelError:
+            self._damaged.add(key)
+            raise
         finally:
             del self._loading[key]
-        resident = Resident(name, version, model, layers)
         self._keep(resident)
         return resident
+
+    def _read_and_pack(self, name: str, version: int) -> Resident:
+        stored = self.read(name, version)
+        try:
+            return Resident(name, version, *_pack(stored))
+        except Sparse8Error as error:
+            raise DamagedModelError.of(name, version, error) from None
 
     def _keep(self, resident: Resident) -> None:
         self._damaged.discard((resident.name, resident.version))
         self.memory.add(resident)
-
-    async def _transfer(self, job: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._transfers.submit(job, *arguments))
 
 
 def check_name(name: str) -> None:

@@ -7,14 +7,14 @@ hops. Otherwise they join the model's backlog, which the pool works through one 
 
 import asyncio
 from collections import deque
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
 
 from sparse8.model import Model
+from sparse8.parameters import Plan
 from sparse8.values import Array
 from sparse8_service.metrics import Metrics
+from sparse8_service.pool import Pool
 
 # The most kernel time that one turn of the event loop takes on.
 LOOP_SECONDS = 0.002
@@ -25,21 +25,21 @@ MERGED_SECONDS = 0.05
 @dataclass(slots=True)
 class _Call:
     x: Array
-    plan: Any
+    plan: Plan
     rows: int
     queued_at: float
     answer: asyncio.Future[Array]
 
 
 class Scheduler:
-    def __init__(self, pool: Executor, metrics: Metrics) -> None:
+    def __init__(self, pool: Pool, metrics: Metrics) -> None:
         self._pool = pool
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
         self._arrivals: dict[Model, list[_Call]] = {}
         self._backlogs: dict[Model, deque[_Call]] = {}
 
-    def submit(self, model: Model, x: Array, plan: Any, rows: int) -> asyncio.Future[Array]:
+    def submit(self, model: Model, x: Array, plan: Plan, rows: int) -> asyncio.Future[Array]:
         if not self._arrivals:
             self._loop.call_soon(self._dispatch)
         call = _Call(x, plan, rows, perf_counter(), self._loop.create_future())
@@ -75,7 +75,7 @@ class Scheduler:
             _answer(calls, done.result())
             self._work_through(model)
 
-        self._loop.run_in_executor(self._pool, self._run, model, calls).add_done_callback(finish)
+        self._pool.run(self._run, model, calls).add_done_callback(finish)
 
     def _run(self, model: Model, calls: list[_Call]) -> list[Array | Exception]:
         started = perf_counter()

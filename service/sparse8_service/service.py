@@ -3,10 +3,8 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
 
 import orjson
 
@@ -17,14 +15,13 @@ from sparse8_service.budget import Budget, Claim
 from sparse8_service.child import run_in_child
 from sparse8_service.logs import log
 from sparse8_service.metrics import Metrics
+from sparse8_service.pool import Pool
 from sparse8_service.protocol.decode import decode
 from sparse8_service.protocol.encode import JSON_GROWTH, encode
 from sparse8_service.registry import Registry
 from sparse8_service.scheduler import Scheduler
 from sparse8_service.settings import MiB, Settings
 from sparse8_service.store.versions import Store
-
-T = TypeVar("T")
 
 # Bodies up to this size take a few milliseconds at most, and are handled on the event loop.
 LOOP_BYTES = MiB
@@ -47,9 +44,9 @@ class Service:
             max_layers=settings.max_layers,
             max_json_depth=settings.max_json_depth,
         )
-        self._pool = ThreadPoolExecutor(max(2, os.cpu_count() or 1), "sparse8-call")
-        self._converters = ThreadPoolExecutor(settings.max_uploads, "sparse8-convert")
-        self._decoders = ThreadPoolExecutor(2, "sparse8-decode")
+        self._pool = Pool(max(2, os.cpu_count() or 1), "call")
+        self._converters = Pool(settings.max_uploads, "convert")
+        self._decoders = Pool(2, "decode")
         self._scheduler = Scheduler(self._pool, self.metrics)
 
     @asynccontextmanager
@@ -58,7 +55,7 @@ class Service:
         if self.settings.threads:
             set_num_threads(self.settings.threads)
         log(logging.INFO, "preparing kernels", isa=kernels.ISA.name, store=self.settings.store)
-        await _run(self._pool, kernels.warm_up)
+        await self._pool.run(kernels.warm_up)
         if self.settings.example:
             stored = await self.convert(orjson.dumps(example.STATE), "json", None)
             await self.registry.publish(example.NAME, stored)
@@ -69,7 +66,7 @@ class Service:
             renewals.cancel()
             self.registry.close()
             for pool in (self._pool, self._converters, self._decoders):
-                pool.shutdown(wait=False, cancel_futures=True)
+                pool.close()
 
     async def infer(
         self, name: str, version: int | None, body: bytes, json_length: int, claim: Claim
@@ -82,9 +79,9 @@ class Service:
         if len(body) <= LOOP_BYTES:
             request = decode(*encoded)
         elif json_length <= CHILD_BYTES:
-            request = await _run(self._decoders, decode, *encoded)
+            request = await self._decoders.run(decode, *encoded)
         else:
-            request = await _run(self._decoders, run_in_child, decode, *encoded)
+            request = await self._decoders.run(run_in_child, decode, *encoded)
 
         x = request.x
         plan = model.plan(x.dtype, **request.parameters)
@@ -107,25 +104,21 @@ class Service:
 
         y = await self._scheduler.submit(model, x, plan, rows)
         answer = y, plan.output_pair, name, resident.version, request
-        return encode(*answer) if sent <= LOOP_BYTES else await _run(self._pool, encode, *answer)
+        return encode(*answer) if sent <= LOOP_BYTES else await self._pool.run(encode, *answer)
 
     async def convert(self, data: bytes, format: str, layers: Sequence[str] | None) -> bytes:
         """Validate an upload, and return it in the stored form."""
         job = conversion.to_stored, data, format, layers, self._limits
         # The size of any other format says little about the work that it takes.
         if format in ("json", "safetensors") and len(data) <= CHILD_BYTES:
-            return await _run(self._converters, *job)
-        return await _run(self._converters, run_in_child, *job)
+            return await self._converters.run(*job)
+        return await self._converters.run(run_in_child, *job)
 
     async def export(self, name: str, version: int | None, format: str, claim: Claim) -> bytes:
         version = await self.registry.resolve(name, version)
-        stored = await self.registry.stored(name, version)
+        stored = await self._converters.run(self.registry.read, name, version)
         claim.take(len(stored) * (JSON_GROWTH if format == "json" else 1))
         job = conversion.from_stored, stored, format, name, version
         if format == conversion.STORED_FORMAT or len(stored) <= CHILD_BYTES:
-            return await _run(self._converters, *job)
-        return await _run(self._converters, run_in_child, *job)
-
-
-def _run(pool: ThreadPoolExecutor, job: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(pool, job, *arguments)
+            return await self._converters.run(*job)
+        return await self._converters.run(run_in_child, *job)

@@ -19,7 +19,7 @@ VERSION_PARAMETER = {
     "in": "path",
     "required": True,
     "schema": {"type": "string", "pattern": "^[0-9]{1,18}$"},
-    "example": "1",
+    "examples": {"first": {"value": "1"}},
 }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from sparse8 import values
-from sparse8.errors import ParameterError, TensorError, shown
+from sparse8.errors import FormatError, ParameterError, TensorError, shown
 from sparse8.formats import json
 from sparse8.values import Array
 from sparse8_service.errors import RequestError
@@ -25,6 +25,10 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "FP64": np.dtype("<f8"),
 }
 _CALL_PARAMETERS = frozenset(CallParameters.__annotations__)
+_ERRORS_UNDER: dict[object, values.Raises] = {
+    ("parameters",): ParameterError,
+    ("inputs",): TensorError,
+}
 _validate = TypeAdapter(InferenceRequest).validator.validate_python
 
 
@@ -40,11 +44,11 @@ def decode(body: bytes, json_length: int, max_json_depth: int) -> Request:
     """`body` is `json_length` bytes of JSON, then the binary tensor if there is one."""
     try:
         request: InferenceRequest = _validate(json.parse(body[:json_length], max_json_depth))
+    except FormatError as error:
+        raise RequestError(str(error)) from None
     except ValidationError as error:
-        problem = error.errors(include_url=False)[0]
-        kind = {"parameters": ParameterError, "inputs": TensorError}
-        raises = kind.get(str(problem["loc"][0]), RequestError) if problem["loc"] else RequestError
-        raise raises(explain(problem)) from None
+        problem = error.errors()[0]
+        raise _ERRORS_UNDER.get(problem["loc"][:1], RequestError)(explain(problem)) from None
 
     tensor = request["inputs"][0]
     dtype = DTYPES[tensor["datatype"]]
@@ -102,7 +106,7 @@ def _from_json(data: Any, dtype: np.dtype[Any], shape: list[int]) -> Array:
     if dtype == np.uint8:
         with suppress(TypeError, ValueError):  # the slow way below names the culprit
             return np.frombuffer(bytearray(data), dtype)
-    exact = np.array(data, np.float64)
+    exact = values.numbers(data, field, TensorError)
     if dtype.kind != "f":
         return values.integers(exact, field, dtype, TensorError)
     with np.errstate(over="ignore"):

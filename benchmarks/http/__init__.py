@@ -1,0 +1,1 @@
+"""The service over loopback: throughput beside two peers, and behaviour during a large upload."""

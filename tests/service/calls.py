@@ -1,0 +1,115 @@
+"""The protocol by hand, as any HTTP client would speak it."""
+
+import json
+
+import httpx
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from sparse8 import formats
+from sparse8.state import LayerState
+
+DATATYPES = {"UINT8": "u1", "INT8": "i1", "INT32": "i4", "FP16": "f2", "FP32": "f4", "FP64": "f8"}
+JSON_LENGTH = "Inference-Header-Content-Length"
+
+
+def connect(server, key=None):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+    # Plain HTTP has no use for certificates, and loading them is slow.
+    return httpx.Client(
+        base_url=server.url, headers=headers, timeout=120, limits=limits, verify=False
+    )
+
+
+def file_of(*states, format="safetensors"):
+    return formats.write([LayerState.parse(state) for state in states], format)
+
+
+def upload(http, name, *states, format="safetensors"):
+    content = file_of(*states, format=format)
+    return http.put(f"/v2/models/{name}", params={"format": format}, content=content)
+
+
+def request_of(x, binary=False, **parameters):
+    """The arguments of `post` for one inference."""
+    datatype = next(name for name, code in DATATYPES.items() if x.dtype == code)
+    tensor = {"name": "input", "datatype": datatype, "shape": x.shape}
+    if not binary:
+        tensor["data"] = x.ravel().tolist()
+        return {"content": json.dumps({"inputs": [tensor], "parameters": parameters}).encode()}
+    tensor["parameters"] = {"binary_data_size": x.nbytes}
+    parameters = {"binary_data_output": True} | parameters
+    header = json.dumps({"inputs": [tensor], "parameters": parameters}).encode()
+    return {"content": header + x.tobytes(), "headers": {JSON_LENGTH: str(len(header))}}
+
+
+def post(http, model, x, binary=False, **parameters):
+    return http.post(f"/v2/models/{model}/infer", **request_of(x, binary, **parameters))
+
+
+def output_of(response):
+    assert response.status_code == 200, response.text
+    length = int(response.headers.get(JSON_LENGTH, len(response.content)))
+    (output,) = json.loads(response.content[:length])["outputs"]
+    dtype = DATATYPES[output["datatype"]]
+    if "data" in output:
+        return np.array(output["data"], dtype).reshape(output["shape"])
+    assert output["parameters"]["binary_data_size"] == len(response.content) - length
+    return np.frombuffer(response.content[length:], dtype).reshape(output["shape"])
+
+
+def infer(http, model, x, binary=False, **parameters):
+    return output_of(post(http, model, x, binary, **parameters))
+
+
+def marked(mark, channels=1):
+    """A layer that answers `mark` on every channel, so that an answer tells its version."""
+    return {
+        "serialization_version": 2,
+        "bias": np.full(channels, mark, np.float32),
+        "out_features_block_size": 1,
+        "in_features_block_size": 4,
+        "weight_scales": [1.0],
+        "weight_zero_points": [0],
+        "per_tensor": True,
+        "row_block_indices": np.arange(channels + 1),
+        "col_block_indices": np.zeros(channels, np.int32),
+        "weight_values": np.full(4 * channels, 129, np.uint8),
+        "out_features": channels,
+        "in_features": 4,
+    }
+
+
+def ask(http, model):
+    return post(http, model, np.zeros(4, np.float32), binary=True)
+
+
+def mark_of(http, model):
+    (mark,) = np.unique(output_of(ask(http, model)))
+    return int(mark)
+
+
+def assert_refused(response, status, code, *words):
+    assert response.status_code == status, response.text[:500]
+    assert response.headers["content-type"] == "application/json"
+    error = response.json()
+    assert error.keys() == {"error", "code"}
+    assert error["code"] == code, error
+    for word in words:
+        assert word in error["error"]
+
+
+def metric(http, name, **labels):
+    """The sum of the samples that have these labels."""
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    return sum(
+        sample.value
+        for family in families
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )
+
+
+def versions(http, name):
+    return [int(m["version"]) for m in http.get("/v2/models").json()["models"] if m["name"] == name]

@@ -1,0 +1,68 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.servers import running_server
+from tests.service.calls import connect
+
+CHECKS = [
+    "not_a_server_error",
+    "status_code_conformance",
+    "content_type_conformance",
+    "response_headers_conformance",
+    "response_schema_conformance",
+]
+
+
+@pytest.fixture(scope="module")
+def own_server():
+    with running_server() as server:
+        yield server
+
+
+def test_every_body_has_a_schema_and_an_example_that_works(own_server):
+    http = connect(own_server)
+    paths = http.get("/openapi.json").json()["paths"]
+    sent = []
+    for method in ("put", "post", "get"):
+        for path, operations in paths.items():
+            if operation := operations.get(method):
+                example = None
+                if method != "get":
+                    body = operation["requestBody"]["content"]["application/json"]
+                    assert "#/components/schemas/" in str(body["schema"])
+                    example = body["example"]
+                given = {
+                    parameter["name"]: choice["value"]
+                    for parameter in operation.get("parameters", ())
+                    for choice in parameter.get("examples", {}).values()
+                }
+                sent.append(http.request(method, path.format(**given), json=example))
+    assert len(sent) == 17
+    assert [response.url for response in sent if not response.is_success] == []
+
+
+@pytest.mark.parametrize("deletes", ["--exclude-method", "--include-method"])
+def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(
+    own_server, tmp_path, deletes
+):
+    """Deletes come last, so that the other routes meet a model that exists."""
+    (tmp_path / "schemathesis.toml").write_text(
+        '[dictionaries.names]\nvalues = ["example"]\n'
+        '[dictionaries.versions]\nvalues = ["1"]\n'
+        "[parameters]\n"
+        '"path.name" = { dictionary = "names", probability = 0.8 }\n'
+        '"path.version" = { dictionary = "versions", probability = 0.8 }\n'
+    )
+    command = [Path(sys.executable).with_name("schemathesis"), "run"]
+    options = ["--seed=8", "--max-examples=25", "--phases=examples,coverage,fuzzing"]
+    options += [f"--checks={','.join(CHECKS)}", "--suppress-health-check=all", deletes, "DELETE"]
+    done = subprocess.run(
+        [*command, f"{own_server.url}/openapi.json", *options],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
