@@ -15,6 +15,7 @@ def test_help_loads_nothing_heavy(command):
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"numba", "numpy", "fastapi", "httpx", "onnx"}
+    assert command == "serve" or "pydantic_settings" not in loaded
 
 
 def test_no_arguments_lists_the_commands(cli):
@@ -29,6 +30,11 @@ def test_bad_usage_is_one_line_and_status_2(cli):
     result = cli("inspcet")
     assert "Did you mean 'inspect'" in result.error
     assert result.status == 2
+
+
+def test_serve_fails_in_one_line_too(cli):
+    assert "--prot" in cli("serve --prot 0").error
+    assert "--port" in cli("serve --port -1").error
 
 
 def test_a_missing_file_is_one_line_whatever_its_name(cli):

@@ -6,12 +6,31 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from sparse8_service.cli import compress, files, remote, serve
+from sparse8_service.cli import compress, files, remote
 from sparse8_service.cli.terminal import printable
 
-# Plain help starts in half the time of Rich's, and never cuts a long flag short.
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-app.command()(serve.serve)
+
+def _new_app() -> typer.Typer:
+    # Plain help starts in half the time of Rich's, and never cuts a long flag short.
+    return typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _serve(context: typer.Context) -> object:
+    """Serve models over HTTP."""
+    # Its flags are made from the settings, whose import would slow every other command.
+    from sparse8_service.cli.serve import serve
+
+    alone = _new_app()
+    alone.command()(serve)
+    return alone(context.args, prog_name=context.command_path, standalone_mode=False)
+
+
+app = _new_app()
+app.command(
+    "serve",
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)(_serve)
 app.command()(compress.compress)
 app.command()(files.inspect)
 app.command()(files.convert)
