@@ -1,9 +1,13 @@
+# Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 BASE := .venv/bin
 DEV := .venv-dev/bin
 PEERS := .venv-peers/bin
+DEPLOY := .venv-deploy/bin
+PROGRAMS := .cache/programs
 
-.PHONY: run test test-peers lint bench test-emulated
+.PHONY: run test lint test-peers test-emulated test-install test-container test-cluster \
+	bench bench-http bench-accuracy lock
 
 run: .venv/ready
 	$(BASE)/sparse8 serve --example
@@ -11,24 +15,52 @@ run: .venv/ready
 test: .venv-dev/ready
 	$(DEV)/pytest
 
-test-peers: .venv-peers/ready
-	$(PEERS)/pytest tests/peers
-
-test-emulated: .venv-dev/ready
-	tests/emulated/run
-
 lint: .venv-dev/ready
 	$(DEV)/ruff check
 	$(DEV)/ruff format --check
 	$(DEV)/mypy
 	$(DEV)/lint-imports
 
+test-peers: .venv-peers/ready
+	$(PEERS)/pytest tests/peers
+
+test-emulated: .venv-dev/ready
+	tests/emulated/run
+
+test-install: .venv-dev/ready
+	$(DEV)/pytest tests/install
+
+# Needs a Docker engine, or else root, buildah and debootstrap.
+test-container: .venv-deploy/ready
+	$(DEPLOY)/pytest tests/container
+
+# Needs Linux, nginx and micromamba.
+test-cluster: .venv-deploy/ready $(PROGRAMS)/ready
+	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" tests/cluster/isolated $(DEPLOY)/pytest tests/cluster
+
 bench: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.kernels
+
+bench-http: .venv-peers/ready
+	$(PEERS)/python -m benchmarks.http
+
+bench-accuracy: .venv-peers/ready
+	$(PEERS)/python -m benchmarks.accuracy
+
+# Keeps the pins that still fit. Delete the file first to take the newest of everything.
+lock: .venv-deploy/ready
+	$(DEPLOY)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command 'make lock' --output-file docker/requirements.lock
+
+$(PROGRAMS)/ready:
+	micromamba create --quiet --yes --prefix '$(CURDIR)/$(PROGRAMS)' --channel conda-forge \
+		'seaweedfs>=4.18' prometheus
+	touch $@
 
 .venv/ready: PACKAGE = .
 .venv-dev/ready: PACKAGE = .[test,lint]
 .venv-peers/ready: PACKAGE = .[test,peers]
+.venv-deploy/ready: PACKAGE = .[test,ray,deploy]
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --editable '$(PACKAGE)'
