@@ -58,7 +58,8 @@ class CsrMatrix:
             out = np.empty(shape, np.float32)
         elif not (
             isinstance(out, np.ndarray)
-            and (out.shape, out.dtype) == (shape, np.float32)
+            and out.shape == shape
+            and out.dtype == np.float32
             and out.flags.carray
             and out.flags.writeable
         ):

@@ -16,13 +16,13 @@ from sparse8.values import Array
 
 
 class SparseLinear:
-    """`y = x @ weight.T + bias` for pruned int8 weights, packed once. Safe to share between threads."""
+    """`x @ weight.T + bias` for pruned int8 weights, packed once. Threads may share one."""
 
     def __init__(self, state: LayerState) -> None:
         self.in_features, self.out_features = state.in_features, state.out_features
         self.block, self.sparsity = state.block, state.sparsity
         self.defaults = Defaults.of(state)
-        self._grid = state.grid
+        self._grid, self._row_shape = state.grid, (state.out_features,)
         self._per_tensor, self._has_bias = state.per_tensor, state.bias is not None
         self._zero_points = state.weight_zero_points.copy()
         self._resolver = Resolver([self.defaults])
@@ -55,7 +55,7 @@ class SparseLinear:
     def run(self, x: Array, step: Step) -> Array:
         """The call, with its parameters already resolved for `x`'s type."""
         data, table, rows = self._quantized(x, step)
-        return self._multiply(data, table, step, (*x.shape[:-1], self.out_features), rows)
+        return self._multiply(data, table, step, x.shape[:-1] + self._row_shape, rows)
 
     def run_merged(self, inputs: Sequence[Array], steps: Sequence[Step]) -> list[Array]:
         """Several calls as one. Their steps must agree on the input and output types."""
@@ -148,9 +148,8 @@ class SparseLinear:
     def to_state(self) -> dict[str, Any]:
         """The state's fields, with blocks in order and those that are all real zero dropped."""
         (height, width), (block_rows, block_columns) = self.block, self._grid
-        zeros = np.zeros(block_rows * height, np.uint8)
-        zeros[: self.out_features] = self._zero_points.view(np.uint8)
-        zeros = zeros.reshape(block_rows, height, 1) ^ WEIGHT_OFFSET
+        zeros = np.zeros((block_rows, height, 1), np.uint8)
+        zeros.reshape(-1)[: self.out_features] = self._zero_points.view(np.uint8) ^ WEIGHT_OFFSET
         places, blocks = [], []
         for channels, features, weights in self._packed.entries(height):
             place = channels // height * block_columns + features // width

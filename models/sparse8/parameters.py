@@ -17,7 +17,12 @@ from sparse8.values import Array
 Pair = tuple[float, int]
 
 #: In the order of the kernels' codes.
-DATATYPES = {"UINT8": np.uint8, "INT8": np.int8, "FP32": np.float32, "INT32": np.int32}
+DATATYPES: dict[str, type[np.generic]] = {
+    "UINT8": np.uint8,
+    "INT8": np.int8,
+    "FP32": np.float32,
+    "INT32": np.int32,
+}
 DYNAMIC_OPTIONS = {
     "preserve_sparsity": floats.PRESERVE_SPARSITY,
     "force_scale_power_of_two": floats.POWER_OF_TWO,
@@ -126,8 +131,8 @@ def _output(
     if datatype in ("FP32", "INT32"):
         if pair:
             raise ParameterError(
-                f"output_scale and output_zero_point have no effect with output_datatype {datatype}; "
-                "leave them out, or ask for UINT8 or INT8"
+                f"output_scale and output_zero_point have no effect with output_datatype "
+                f"{datatype}; leave them out, or ask for UINT8 or INT8"
             )
         return datatype, None
     pair = pair or stored.pair("output")
@@ -207,18 +212,16 @@ class Resolver:
     """Plans calls on one chain of layers. Callers repeat their parameters, so it remembers some."""
 
     def __init__(self, layers: Sequence[Defaults]) -> None:
-        self._layers = layers
-
         @lru_cache(maxsize=64, typed=True)
         def remembered(dtype: np.dtype[Any], /, **parameters: Any) -> Plan:
+            if not all(value is None or np.isscalar(value) for value in parameters.values()):
+                raise TypeError("an array or a tensor may change between calls")
             return _resolve(layers, np.dtype(dtype), parameters)
 
-        self._remembered = remembered
+        self._layers, self._remembered = layers, remembered
 
     def plan(self, dtype: np.dtype[Any], parameters: Mapping[str, Any]) -> Plan:
-        if _IMMUTABLE.issuperset(map(type, parameters.values())):
+        try:
             return self._remembered(dtype, **parameters)
-        return _resolve(self._layers, np.dtype(dtype), parameters)
-
-
-_IMMUTABLE = frozenset({int, float, str, bool, type(None), np.float32, np.float64, np.int64})
+        except TypeError:
+            return _resolve(self._layers, np.dtype(dtype), parameters)

@@ -97,7 +97,7 @@ def dequantize(q: Any, scale: float, zero_point: int) -> Array:
 def requantization_scales(
     input_scale: float, weight_scales: Any, output_scale: float | None = None
 ) -> Array:
-    """input_scale * weight_scales / output_scale in float32, each checked to be positive and normal."""
+    """input_scale * weight_scales / output_scale in float32, checked to be positive and normal."""
     name, formula = "weight_scales", f"input_scale {shown(input_scale)} * weight_scales"
     with np.errstate(all="ignore"):
         scales = np.float32(values.scale(input_scale, "input_scale", ParameterError))

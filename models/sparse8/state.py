@@ -256,7 +256,7 @@ class LayerState(BaseModel):
         blocks = self.weight_values.reshape(-1, height, width)
         zero_points = np.broadcast_to(self.weight_zero_points, self.out_features)
         # Only a row of over 33,025 weights can overflow, so most layers skip the loop.
-        for row in np.flatnonzero(np.diff(offsets) > INT32_MAX // (255 * 255 * width)):
+        for row in np.flatnonzero(np.diff(offsets) > INT32_MAX // (255 * 255 * width)).tolist():
             span = slice(offsets[row], offsets[row + 1])
             starts = self.col_block_indices[span, None].astype(np.int64) * width
             inside = starts + np.arange(width) < self.in_features

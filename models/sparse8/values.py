@@ -2,7 +2,8 @@
 
 import base64
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ Raises: TypeAlias = type[Sparse8Error]
 SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 SCALE_RULE = f"a positive normal float32 ({SMALLEST_NORMAL:.3g} to {LARGEST_FLOAT:.3g})"
+_MAX_RANK = 64
 ENCODED_DTYPES = (
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64"),
@@ -30,11 +32,13 @@ def numbers(value: Any, field: str, error: Raises) -> Array:
         return _decoded(value, field, error)
     try:
         if isinstance(value, list | tuple):
-            kinds = set(map(type, value))
+            kinds = _kinds_in(value)
             if kinds <= {int, float}:
                 return _from_list(value, whole=float not in kinds)
-            if bool in kinds:
-                raise TypeError("it holds true or false")
+            # NumPy would turn these into numbers, or into a huge array of text.
+            for kind in kinds:
+                if issubclass(kind, bool | np.bool_ | str | bytes):
+                    raise TypeError(f"it holds a {kind.__name__}")
         array = np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, OverflowError) as cause:
         raise error(f"{field} is {shown(value)}; it must hold only numbers ({cause})") from None
@@ -44,7 +48,19 @@ def numbers(value: Any, field: str, error: Raises) -> Array:
     return array
 
 
-def _from_list(items: list[Any] | tuple[Any, ...], whole: bool) -> Array:
+def _kinds_in(items: Sequence[Any]) -> set[type]:
+    """The types of the innermost elements of nested lists."""
+    for _ in range(_MAX_RANK):
+        kinds = set(map(type, items))
+        if not kinds & {list, tuple}:
+            return kinds
+        if not kinds <= {list, tuple}:
+            raise TypeError("it mixes lists with other values")
+        items = list(chain.from_iterable(items))
+    raise TypeError("it is nested too deeply")
+
+
+def _from_list(items: Sequence[Any], whole: bool) -> Array:
     try:
         return np.array(items, np.int64 if whole else np.float64)
     except OverflowError:

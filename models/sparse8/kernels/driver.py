@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparse8.kernels.isa.memory import CACHE_LINE, Bytes, invoke, line_up, retyped
+from sparse8.kernels.isa.memory import CACHE_LINE, Bytes, invoke, line_up, local, retyped
 from sparse8.kernels.jit import Kernel, inlined
 from sparse8.kernels.prepare import row_pitch
 from sparse8.kernels.records import (
@@ -21,6 +21,10 @@ from sparse8.values import LARGEST_FLOAT, SMALLEST_NORMAL
 
 #: For each row of a tile: its sums by row, and again by channel.
 _SUMS_BYTES = 2 * 4 * SUMS_PITCH
+
+
+#: Scratch memory up to this size is on the stack, which spares short calls an allocation.
+STACK_BYTES = 32 * 1024
 
 
 def scratch_bytes(in_features: int, tile: int) -> int:
@@ -42,6 +46,7 @@ def run(
     datatype: int,
     out: Bytes,
     scratch: Bytes,
+    on_stack: bool,
     row: int,
     last_row: int,
     first_channel: int,
@@ -60,13 +65,14 @@ def run(
 
     features, pitch = layer.in_features, row_pitch(layer.in_features)
     row_bytes = layer.out_features * (4 if datatype >= FP32 else 1)
-    sums = retyped(line_up(scratch), np.int32)
+    scratch = local(np.uint8, STACK_BYTES) if on_stack else line_up(scratch)
+    sums = retyped(scratch, np.int32)
     status = OK
     while row < last_row:
         plan = layer.passes + layer.schedule[min(last_row - row, MAX_TILE + 1)]
         tile = plan[0].rows
         rows = min(tile, last_row - row)
-        panel = line_up(scratch) + tile * _SUMS_BYTES
+        panel = scratch + tile * _SUMS_BYTES
         invoke(plan[0].prepare, x + row * features, features, rows, tile, flip, panel)
         given, target = quantization + row * per_row, out + row * row_bytes
         for first in range(first_channel, last_channel, STRIP):

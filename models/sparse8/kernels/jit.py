@@ -1,4 +1,4 @@
-"""Compiles kernels on first use, with the signature that their annotations give, and caches them."""
+"""Compiles kernels on first use, with the signature that their annotations give."""
 
 import hashlib
 import os
@@ -101,7 +101,7 @@ class Kernel:
 
 
 class Stage(Kernel):
-    """A function that a kernel calls by address, so that each is compiled once, and only if used."""
+    """A function that kernels call by address, so that it is compiled once, and only if used."""
 
     def _compile(self) -> Any:
         return numba.cfunc(self._signature, cache=True, **_OPTIONS)(self._function)

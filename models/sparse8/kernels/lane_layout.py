@@ -61,8 +61,8 @@ def _pack(groups: Groups, height: int, window: int, window_step: int, unroll: in
     starts = np.empty(groups.channels // height + 1, np.int64)
     shape = groups.channels, height, window, window_step, unroll
     steps = _merge.run(*groups, *shape, False, starts, starts, starts, starts)
-    windows = np.zeros(steps, np.int32)
-    picks = np.zeros((steps if window > 1 else 0, height), np.uint8)
+    windows = np.zeros(steps + UNROLL, np.int32)
+    picks = np.zeros((steps + UNROLL if window > 1 else 0, height), np.uint8)
     weights = aligned_zeros((steps, height), np.int32)
     _merge.run(*groups, *shape, True, starts, windows, picks, weights)
     return LaneLayout(height, starts, windows, picks, weights)

@@ -7,7 +7,7 @@ from sparse8.kernels.isa.memory import Bytes, Ints, local
 from sparse8.kernels.isa.vector import broadcast, convert, load, registers, store
 from sparse8.kernels.jit import Stage
 from sparse8.kernels.lane_layout import DENSE_HEIGHT, UNROLL
-from sparse8.kernels.panel_layout import RUN_HEAD, TALLEST
+from sparse8.kernels.panel_layout import RUN_HEAD, TALLEST, steps_of
 from sparse8.kernels.records import LANES, STREAMS, STRIP, SUMS_PITCH, Pass
 
 _TALL_REGISTERS = -(-TALLEST // LANES)
@@ -25,17 +25,26 @@ def _windowed(tile: int) -> Stage:
         layout = plan[0]
         weights, picks, windows = layout.weights, layout.picks, layout.windows
         starts = layout.starts + first // LANES
+        # Picking each step's input a turn early takes the permutes off the critical path.
+        x = registers(zeros(), count)
+        step = starts[0]
+        for at in range(count):
+            indices = convert(load(picks + (step + at // tile) * LANES, LANES), np.int32)
+            x[at] = pick(panel + at % tile * (pitch >> 2) + windows[step + at // tile], indices)
         for band in range(channels // LANES):
             totals = registers(zeros(), count)
-            step, end = starts[band], starts[band + 1]
+            end = starts[band + 1]
             while step < end:
                 for chain in range(chains):
-                    lanes = (step + chain) * LANES
-                    indices = convert(load(picks + lanes, LANES), np.int32)
-                    weight = load(weights + lanes, LANES)
+                    weight = load(weights + (step + chain) * LANES, LANES)
+                    indices = convert(
+                        load(picks + (step + chain + chains) * LANES, LANES), np.int32
+                    )
+                    window = panel + windows[step + chain + chains]
                     for row in range(tile):
-                        x = pick(panel + row * (pitch >> 2) + windows[step + chain], indices)
-                        totals[chain * tile + row] = dot(totals[chain * tile + row], x, weight)
+                        at = chain * tile + row
+                        totals[at] = dot(totals[at], x[at], weight)
+                        x[at] = pick(window + row * (pitch >> 2), indices)
                 step += chains
             for row in range(tile):
                 total = totals[row]
@@ -95,7 +104,7 @@ def gathered(
         run = layout.runs + index * (RUN_HEAD + 1)
         x = panel + run[0]
         totals = registers(zeros(), _TALL_REGISTERS)
-        for step in range(run[1 - (RUN_HEAD + 1)], run[1]):
+        for step in steps_of(run, 1):
             at = columns + 4 * step
             group = np.int32(x[at[0]] | x[at[1]] << 8 | x[at[2]] << 16 | x[at[3]] << 24)
             for part in range(_TALL_REGISTERS):

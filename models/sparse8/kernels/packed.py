@@ -1,6 +1,7 @@
 """A layer's weights as the kernels read them."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -87,28 +88,37 @@ class PackedLayer:
         self, x: Array, flip: int, quantization: Array, datatype: int, out: Array, rows: int
     ) -> int:
         """Fill `out` from one or more contiguous rows of bytes. Returns a status from `records`."""
-        per_row = len(quantization) > 1
-        size = self._scratch_bytes[rows if rows <= MAX_TILE else -1]
         channels = self.out_features
         if rows <= self._too_small_to_split or (threads := POOL.worth(self.cost(rows))) == 1:
-            scratch = np.empty(size, np.uint8)
-            status: int = self._run(
-                self._record, x, flip, quantization, per_row, datatype, out, scratch,
-                0, rows, 0, channels,
-            )  # fmt: skip
-            return status
-
-        def run_part(*rectangle: int) -> int:
-            call = self._record, x, flip, quantization, per_row, datatype, out
-            return int(self._run(*call, np.empty(size, np.uint8), *rectangle))
-
+            return self._run_part(x, flip, quantization, datatype, out, 0, rows, 0, channels)
         # Splitting channels makes each thread prepare the same panels, so split rows if it's even.
         tiles, strips = -(-rows // self._tile), -(-channels // STRIP)
         if rows % (threads * self._tile) == 0 or tiles > strips:
             parts = [(*span, 0, channels) for span in spans(rows, threads, self._tile)]
         else:
             parts = [(0, rows, *span) for span in spans(channels, threads, STRIP)]
-        return max(POOL.map(run_part, parts))
+        return max(POOL.map(partial(self._run_part, x, flip, quantization, datatype, out), parts))
+
+    def _run_part(
+        self,
+        x: Array,
+        flip: int,
+        quantization: Array,
+        datatype: int,
+        out: Array,
+        row: int,
+        last_row: int,
+        channel: int,
+        last_channel: int,
+    ) -> int:
+        size = self._scratch_bytes[last_row - row if last_row - row <= MAX_TILE else -1]
+        on_stack = size <= driver.STACK_BYTES
+        status: int = self._run(
+            self._record, x, flip, quantization, len(quantization) > 1, datatype, out,
+            out if on_stack else np.empty(size, np.uint8), on_stack,
+            row, last_row, channel, last_channel,
+        )  # fmt: skip
+        return status
 
     def entries(self, unit: int) -> Iterator[tuple[Array, Array, Array]]:
         """The channel, input feature and value of each non-zero weight, less its zero point.

@@ -19,7 +19,7 @@ from sparse8.kernels import lane_layout
 from sparse8.kernels.groups import Groups
 from sparse8.kernels.isa import ISA
 from sparse8.kernels.isa.memory import Bytes, Ints, Longs, Shorts, aligned_zeros
-from sparse8.kernels.jit import Kernel
+from sparse8.kernels.jit import Kernel, inlined
 from sparse8.kernels.records import LANES, STREAMS, STRIP, WIDE
 from sparse8.values import Array
 
@@ -53,6 +53,12 @@ class PanelLayout:
             np.repeat(runs[:, 0], np.diff(ends))[:, None, None, None] + columns[:, :, None],
             self.weights[steps, ..., None].view(np.int8),
         )
+
+
+@inlined
+def steps_of(run: Ints, streams: int) -> range:
+    """A run starts where the one before it ends."""
+    return range(np.int64(run[1 - (RUN_HEAD + streams)]), np.int64(run[1]))
 
 
 def chunk_features(in_features: int) -> int:

@@ -9,7 +9,7 @@ from sparse8.kernels.isa.lanes import dot, interleave, transpose, zeros
 from sparse8.kernels.isa.memory import Bytes, Ints, retyped
 from sparse8.kernels.isa.vector import broadcast, load, registers, store
 from sparse8.kernels.jit import Stage, inlined
-from sparse8.kernels.panel_layout import RUN_HEAD
+from sparse8.kernels.panel_layout import RUN_HEAD, steps_of
 from sparse8.kernels.prepare import FEATURE_TILES, GROUP_TILES
 from sparse8.kernels.records import LANES, STREAMS, STRIP, SUMS_PITCH, Pass
 
@@ -44,7 +44,7 @@ def _grouped(tile: int) -> Stage:
                 for at in range(count):
                     source = by_channel + run[RUN_HEAD + at // width] * tile
                     totals[at] = load(source + at % width * LANES, LANES)
-            for step in range(run[1 - (RUN_HEAD + STREAMS)], run[1]):
+            for step in steps_of(run, STREAMS):
                 for stream in range(STREAMS):
                     weight = broadcast(weights[step * STREAMS + stream], LANES)
                     x = retyped(chunk + columns[step * STREAMS + stream] * width, np.int32)
@@ -82,7 +82,7 @@ def _gathered(tile: int, depth: int) -> Stage:
                 if run[0]:
                     for at in range(count):
                         totals[at] = load(target + at * LANES, LANES)
-                for step in range(run[1 - (RUN_HEAD + 1)], run[1]):
+                for step in steps_of(run, 1):
                     features = columns + 4 * step
                     interleave(
                         x,

@@ -60,7 +60,7 @@ def _dense(layout: LaneLayout) -> Iterator[Option]:
 
 def _panel_cycles(layout: PanelLayout, tile: int, step: float) -> float:
     """The steps, plus each run's sums moving in and out of registers."""
-    channels = layout.weights.shape[1] * layout.height
+    channels: int = layout.weights.shape[1] * layout.height
     return len(layout.weights) * step + len(layout.runs) * (4 + 2 * channels * tile / LANES)
 
 

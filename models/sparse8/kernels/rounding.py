@@ -10,7 +10,15 @@ from sparse8.kernels.jit import inlined
 #: Adding this to a small float leaves it, rounded half to even, in the low bits.
 _ROUNDER = 1.5 * 2**23
 #: A minimax fit of p, highest power first, in  a * (1 - Phi(a)) = a / 2 / p(a) ** 16.
-_TAIL = (6.33294985e-6, 4.13840608e-5, 5.9717433e-5, 3.24931601e-3, 0.0211572964, 0.0498641357, 1.0)
+GELU_TAIL = (
+    6.33294985e-6,
+    4.13840608e-5,
+    5.9717433e-5,
+    3.24931601e-3,
+    0.0211572964,
+    0.0498641357,
+    1.0,
+)
 
 
 @inlined
@@ -24,8 +32,8 @@ def to_bytes(scaled: Any, zero_point: int, low: int, flip: int) -> Any:
 def gelu(x: Any) -> Any:
     """x * Phi(x), as max(x, 0) - |x| * (1 - Phi(|x|))."""
     size = minimum(reinterpret(reinterpret(x, np.int32) & 0x7FFFFFFF, np.float32), 12.0)
-    p = size * _TAIL[0] + _TAIL[1]
-    for coefficient in _TAIL[2:]:
+    p = size * GELU_TAIL[0] + GELU_TAIL[1]
+    for coefficient in GELU_TAIL[2:]:
         p = p * size + coefficient
     for _ in range(4):
         p = p * p

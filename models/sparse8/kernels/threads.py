@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -79,4 +80,4 @@ def spans(total: int, parts: int, unit: int) -> list[tuple[int, int]]:
     units = -(-total // unit)
     parts = min(parts, units)
     edges = [min(total, units * part // parts * unit) for part in range(parts + 1)]
-    return list(zip(edges, edges[1:], strict=False))
+    return list(pairwise(edges))

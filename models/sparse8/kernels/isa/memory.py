@@ -76,6 +76,9 @@ class Struct:
     def __getitem__(self, index: int) -> Any:
         raise NotImplementedError("only compiled code follows pointers")
 
+    def __add__(self, count: int) -> Any:
+        raise NotImplementedError("only compiled code follows pointers")
+
     @classmethod
     def new(cls, **fields: Any) -> Array:
         """One record. Arrays are stored by address: the caller must keep them alive."""
@@ -89,7 +92,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 2 * CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory, start)
 
 
 def _unbox_pointer(pointer: Pointer, array: Value, c: Any) -> Any:

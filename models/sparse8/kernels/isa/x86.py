@@ -39,10 +39,14 @@ def _pick_of_32(builder: Builder, address: Value, indices: Value) -> Value:
     return llvm.call(builder, "llvm.x86.avx512.vpermi2var.d.512", indices.type, low, indices, high)
 
 
+def in_register(builder: Builder, vector: Value) -> Value:
+    """An empty statement that keeps LLVM from folding a load into its user."""
+    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], False)
+
+
 def _pick_of_8(builder: Builder, address: Value, indices: Value) -> Value:
-    window = llvm.read(builder, address, indices.type)
-    # The empty statement keeps the load apart: on Zen, `vpermd` from memory takes twice as long.
-    window = builder.asm(ir.FunctionType(window.type, [window.type]), "", "=x,0", [window], False)
+    # On Zen, `vpermd` from memory takes twice as long as a load and then `vpermd`.
+    window = in_register(builder, llvm.read(builder, address, indices.type))
     return llvm.call(builder, "llvm.x86.avx2.permd", indices.type, window, indices)
 
 
