@@ -105,7 +105,7 @@ def _quantized_input(state, x, given):
 
 
 def call(state, x, **given):
-    """One layer's output for valid parameters. GELU is exact here, so compare it with a tolerance."""
+    """One layer's output for valid parameters. GELU is exact here: compare with a tolerance."""
     x = np.asarray(x)
     shape = (*x.shape[:-1], state["out_features"])
     q, input_scales, zero_points = _quantized_input(state, x.reshape(-1, x.shape[-1]), given)

@@ -1,0 +1,46 @@
+"""A pytest plugin that runs the VNNI path named by SPARSE8_MODELLED_ISA on any CPU.
+
+The path's layouts, lane counts and kernels are the real ones. Only its x86 intrinsics are replaced,
+by plain LLVM code that does what Intel's manual says.
+"""
+
+import dataclasses
+import os
+
+from llvmlite import ir
+
+from sparse8.kernels import isa
+from sparse8.kernels.isa import llvm, x86
+
+
+def vpdpbusd(builder, sums, unsigned, signed):
+    wide = ir.VectorType(llvm.I32, unsigned.type.count)
+    products = builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide))
+    for place in range(4):
+        sums = builder.add(
+            sums, llvm.shuffle(builder, products, products, range(place, wide.count, 4))
+        )
+    return sums
+
+
+def permute(builder, table, indices):
+    result = indices
+    for lane in map(llvm.I32, range(indices.type.count)):
+        index = builder.and_(builder.extract_element(indices, lane), llvm.I32(table.type.count - 1))
+        result = builder.insert_element(result, builder.extract_element(table, index), lane)
+    return result
+
+
+MODELS = {
+    "llvm.x86.avx512.vpdpbusd.256": vpdpbusd,
+    "llvm.x86.avx512.vpdpbusd.512": vpdpbusd,
+    "llvm.x86.avx2.permd": permute,
+    "llvm.x86.avx512.vpermi2var.d.512": lambda builder, low, indices, high: permute(
+        builder, llvm.join(builder, [low, high]), indices
+    ),
+}
+
+_name = os.environ["SPARSE8_MODELLED_ISA"]
+isa.ISA = dataclasses.replace(isa.PATHS[_name], name=f"modelled-{_name}")
+llvm.call = lambda builder, name, _, *arguments: MODELS[name](builder, *arguments)
+x86.in_register = lambda _, vector: vector

@@ -1,0 +1,65 @@
+"""Every CPU path passes the kernel tests and gives the same bits. A process runs only one path."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sparse8.kernels import isa
+
+HERE = Path(__file__).parent
+SUITE = [HERE / f"test_{name}.py" for name in ("kernels", "call", "quantization", "csr", "golden")]
+VNNI = ["avx512vnni", "avxvnni"]
+
+
+def python(*arguments, **variables):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | variables,
+        cwd=HERE.parents[1],
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("name", [name for name in isa.PATHS if name != isa.ISA.name])
+def test_the_other_paths(name):
+    if name in isa.available():
+        plugin, variables = [], {"SPARSE8_ISA": name}
+    elif name in VNNI:
+        plugin, variables = ["-p", "tests.emulated.modelled"], {"SPARSE8_MODELLED_ISA": name}
+    else:
+        pytest.skip(f"this CPU lacks {name}; `make test-emulated` runs it")
+    result = python("-m", "pytest", "-qx", *plugin, *SUITE, **variables)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM compiles only for the host's kind")
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("avx512vnni", r"vpdpbusd.*zmm"), ("avxvnni", r"\{vex\}\s+vpdpbusd.*ymm")],
+)
+def test_the_vnni_paths_compile_to_their_instruction(tmp_path, name, instruction):
+    script = f"""
+import re
+from sparse8.kernels import lane_multiply as lanes, panel_multiply as panels
+for stage in (lanes.windowed[1], lanes.dense[4], panels.grouped[max(panels.grouped)]):
+    assert re.search({instruction!r}, stage.load()._library.get_asm_str()), stage.name
+"""
+    target = isa.baseline_environment(isa.PATHS[name])
+    result = python("-c", script, **target, SPARSE8_ISA=name, SPARSE8_CACHE_DIR=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+
+
+def test_an_unknown_path_is_refused():
+    result = python("-c", "from sparse8 import SparseLinear", SPARSE8_ISA="mmx")
+    assert "SPARSE8_ISA is 'mmx'; on this CPU it must be one of" in result.stderr
+
+
+def test_an_unwritable_cache_costs_only_time():
+    script = "import sparse8; print(sparse8.min_max([1, 2]))"
+    assert python("-c", script, SPARSE8_CACHE_DIR=f"{os.devnull}/cache").stdout == "(1.0, 2.0)\n"
