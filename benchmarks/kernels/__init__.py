@@ -1,0 +1,1 @@
+"""The public call beside PyTorch and ONNX Runtime: `make bench`."""
