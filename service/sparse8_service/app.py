@@ -32,6 +32,8 @@ def create_app(settings: Settings) -> FastAPI:
         summary="Exact, fast inference for sparse int8 linear layers",
         description="The Open Inference Protocol (KServe V2, Triton), plus upload.",
         lifespan=lifespan,
+        # The gate counts and logs; FastAPI's own telemetry costs time even when unused.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         redirect_slashes=False,
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,

@@ -75,6 +75,9 @@ class Catalog:
                 elif not lease.live and now - lease.listed_at > IDLE_SECONDS:
                     del self._leases[name]
 
+    def is_lost(self, name: str) -> bool:
+        return name in self._leases and self._leases[name].unreachable
+
     def staleness(self) -> float:
         """The age in seconds of the oldest listing that the store has failed to renew."""
         stale = [lease.listed_at for lease in self._leases.values() if lease.unreachable]

@@ -8,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
@@ -21,7 +22,7 @@ T = TypeVar("T")
 def run_in_child(job: Callable[..., T], *arguments: Any) -> T:
     """Block until `job(*arguments)` is done. `job` must be a module-level function."""
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", "-Wignore", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
@@ -39,7 +40,7 @@ def run_in_child(job: Callable[..., T], *arguments: Any) -> T:
         )
     if child.returncode:
         raise ChildProcessError(f"{job.__name__} failed with exit status {child.returncode}")
-    if isinstance(outcome, Sparse8Error):
+    if isinstance(outcome, Exception):
         raise outcome
     return cast(T, outcome)
 
@@ -51,6 +52,8 @@ def _main() -> None:
         outcome = job(*arguments)
     except Sparse8Error as error:
         outcome = error
+    except Exception:
+        outcome = ChildProcessError(traceback.format_exc())
     del arguments
     pickle.dump(outcome, sys.stdout.buffer, protocol=5)
 

@@ -95,20 +95,21 @@ class Registry:
         await asyncio.sleep(LEASE_SECONDS * 1.01)  # clocks differ a little in rate
 
     async def _get_from_store(self, name: str, version: int | None, chosen: int) -> Resident:
+        if self.catalog.is_lost(name):
+            if version is None and (loaded := self.memory.versions(name)):
+                return loaded[max(loaded)]
+            await self.catalog.refresh(name)  # this fails much sooner than a transfer
         key = name, chosen
         if key not in self._loading:
             self._loading[key] = asyncio.create_task(self._load(name, chosen))
         try:
             return await asyncio.shield(self._loading[key])
-        except UnknownModelError:
-            # It was deleted after we listed it, so an older version may be the highest now.
-            if version is None and chosen not in await self.catalog.refresh(name):
-                return await self.get(name, None)
-            raise
-        except StoreError:
-            loaded = self.memory.versions(name)
-            if version is None and loaded:
-                return loaded[max(loaded)]
+        except (UnknownModelError, StoreError):
+            # Since the listing, the version may have been deleted or the store lost.
+            with suppress(StoreError):
+                await self.catalog.refresh(name)
+            if self.catalog.is_lost(name) or chosen != await self.resolve(name, version):
+                return await self.get(name, version)
             raise
 
     async def _load(self, name: str, version: int) -> Resident:

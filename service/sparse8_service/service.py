@@ -23,8 +23,9 @@ from sparse8_service.scheduler import Scheduler
 from sparse8_service.settings import MiB, Settings
 from sparse8_service.store.versions import Store
 
-# Bodies up to this size take a few milliseconds at most, and are handled on the event loop.
+# Bodies up to these sizes take a few milliseconds at most, and are handled on the event loop.
 LOOP_BYTES = MiB
+LOOP_JSON_BYTES = MiB // 4
 # Parsing holds the interpreter, so JSON past this size goes to a child process.
 CHILD_BYTES = 4 * MiB
 
@@ -76,14 +77,13 @@ class Service:
         resident.requests += 1
         model = resident.model
         encoded = body, json_length, self.settings.max_json_depth
-        if len(body) <= LOOP_BYTES:
-            request = decode(*encoded)
+        if len(body) <= LOOP_BYTES and json_length <= LOOP_JSON_BYTES:
+            request, x = decode(*encoded)
         elif json_length <= CHILD_BYTES:
-            request = await self._decoders.run(decode, *encoded)
+            request, x = await self._decoders.run(decode, *encoded)
         else:
-            request = await self._decoders.run(run_in_child, decode, *encoded)
+            request, x = await self._decoders.run(run_in_child, decode, *encoded)
 
-        x = request.x
         plan = model.plan(x.dtype, **request.parameters)
         if x.shape[-1] != model.in_features:
             raise TensorError(

@@ -27,8 +27,8 @@ class Settings(BaseSettings):
     """The port to listen on; 0 takes a free one."""
     store: str = Field(default_factory=lambda: platformdirs.user_data_dir("sparse8"), min_length=1)
     """Where models are kept: a directory or s3://bucket/prefix. By default, your data directory."""
-    threads: PositiveInt | None = None
-    """The threads that one kernel call may use. By default, the library's choice."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """The threads that one kernel call may use. By default, one for each usable core."""
     example: bool = False
     """Upload a small layer named 'example', and print a request to try."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"

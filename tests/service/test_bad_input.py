@@ -146,6 +146,11 @@ def test_a_bad_tensor(http, changes, words):
         (b"", "invalid_request", "JSON"),
         (json.dumps(REQUEST)[:-9], "invalid_request", "JSON"),
         (b"\xff\xfe\xfd", "invalid_request", "JSON"),
+        (
+            json.dumps({"inputs": [TENSOR | {"data": [False] * 8}]}).encode("utf-16"),
+            "invalid_tensor",
+            "False",
+        ),
         (b"[]", "invalid_request", "the body is []"),
         (b"{}", "invalid_tensor", "inputs is required"),
         (json.dumps({"inputs": [TENSOR] * 2}), "invalid_tensor", "at most 1"),

@@ -48,7 +48,7 @@ def test_any_rank_and_row_count(http, binary, shape):
     assert_same(infer(http, "plain", x, binary, **PAIRS), reference.call(STATE, x, **PAIRS))
 
 
-@pytest.mark.parametrize("rows", [4000, 12000], ids=["in a thread", "in a child process"])
+@pytest.mark.parametrize("rows", [4000, 12_000], ids=["in a thread", "in a child process"])
 def test_large_json(http, rows):
     x = random_input(rows, 22, dtype="f4")
     assert_same(infer(http, "plain", x), reference.call(STATE, x))

@@ -117,6 +117,17 @@ def test_a_full_queue_answers_503_and_a_client_that_leaves_frees_it(small_queue)
     assert infer(http, "m", x, binary=True).shape == (40_000, 1)
 
 
+def test_an_output_that_is_not_yet_read_stays_in_the_queue(small_queue):
+    http = small_queue.http
+    upload(http, "wide", marked(5, channels=10_000))
+    request = request_of(np.zeros((2000, 4), np.float32), binary=True)
+    with http.stream("POST", "/v2/models/wide/infer", **request) as response:
+        assert metric(http, "sparse8_queue_bytes") > 80_000_000
+        response.read()
+    assert (output_of(response) == 5).all()
+    eventually(lambda: metric(http, "sparse8_queue_bytes") == 0)
+
+
 def test_overload_gets_503_while_liveness_answers(small_queue):
     http, x = small_queue.http, random_input(128, 1024)
     upload(http, "slow", *[random_state(1024, 1024, sparsity=0, **PAIRS)] * 16)

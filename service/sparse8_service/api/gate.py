@@ -1,18 +1,18 @@
 """What every request passes through: its id, the guard, the error body, metrics and the log."""
 
 import itertools
+import json
 import logging
 import re
 import secrets
 from time import perf_counter
 
-import orjson
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sparse8.errors import Sparse8Error
 from sparse8_service.api.guard import Guard
-from sparse8_service.api.inference import infer
+from sparse8_service.api.inference import Inference
 from sparse8_service.errors import InternalError, status_of
 from sparse8_service.logs import log, logger
 from sparse8_service.service import Service
@@ -55,9 +55,9 @@ class Gate:
         try:
             scope["may_manage"] = path not in OPEN_PATHS and self._guard.admit(headers)
             if inference:
-                # The router would reach the same function, at twice the cost of a small call.
+                # The router would do the same, but it takes longer than a small call.
                 version = int(inference[2]) if inference[2] else None
-                response = await infer(service, inference[1], version, headers, receive)
+                response = Inference(service, inference[1], version, headers)
                 await response(scope, receive, send_with_id)
             else:
                 await self._app(scope, receive, send_with_id)
@@ -93,6 +93,6 @@ class Gate:
 
 def _error_response(error: Sparse8Error) -> Response:
     status = status_of(error)
-    body = orjson.dumps({"error": str(error), "code": error.code})
+    body = json.dumps({"error": str(error), "code": error.code}, separators=(",", ":"))
     headers = getattr(error, "headers", _ERROR_HEADERS.get(status))
     return Response(body, status, headers, "application/json")

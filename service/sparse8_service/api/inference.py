@@ -2,46 +2,64 @@
 
 import asyncio
 import zlib
+from contextlib import suppress
 
 from starlette.responses import Response
-from starlette.types import Receive
+from starlette.types import Receive, Scope, Send
 
 from sparse8.errors import shown
-from sparse8_service.api.body import WINDOW_BITS, check_size, read_body
+from sparse8_service.api.body import STALL_SECONDS, WINDOW_BITS, check_size, read_body
 from sparse8_service.api.guard import Headers
 from sparse8_service.budget import Claim
 from sparse8_service.errors import RequestError
 from sparse8_service.service import Service
+from sparse8_service.settings import MiB
 
 JSON_LENGTH = b"inference-header-content-length"
 _JSON = b"content-type", b"application/json"
 _BINARY = b"content-type", b"application/octet-stream"
 
 
-class _Answer(Response):
-    def __init__(self, body: bytes, headers: list[tuple[bytes, bytes]]) -> None:
-        self.status_code = 200
-        self.background = None
-        self.body = body
-        self.raw_headers = [*headers, (b"content-length", b"%d" % len(body))]
+class Inference(Response):
+    """Does its work when it is sent, so that one claim covers a request from first byte to last."""
+
+    background = None
+
+    def __init__(self, service: Service, name: str, version: int | None, headers: Headers) -> None:
+        self._service = service
+        self._model = name, version
+        self._request_headers = headers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, headers = self._service, self._request_headers
+        given = headers.get(JSON_LENGTH)
+        with Claim(service.queue) as claim:
+            body = await read_body(headers, receive, claim, service.settings, is_json=given is None)
+            json_length = len(body) if given is None else _json_length(given, body)
+            check_size(json_length, "max_json_bytes", service.settings, is_json=True)
+            body, length = await service.infer(*self._model, body, json_length, claim)
+
+            described = [_JSON] if length is None else [_BINARY, (JSON_LENGTH, b"%d" % length)]
+            # Most clients offer a list of encodings unasked, and compressing outlasts the call.
+            encoding = headers.get(b"accept-encoding", b"")
+            if encoding in WINDOW_BITS:
+                body = await asyncio.to_thread(zlib.compress, body, 1, WINDOW_BITS[encoding])
+                described.append((b"content-encoding", encoding))
+            described.append((b"content-length", b"%d" % len(body)))
+            await send({"type": "http.response.start", "status": 200, "headers": described})
+            if len(body) <= MiB:
+                await send({"type": "http.response.body", "body": body})
+            else:
+                await _send_in_pieces(body, send)
 
 
-async def infer(
-    service: Service, name: str, version: int | None, headers: Headers, receive: Receive
-) -> Response:
-    given = headers.get(JSON_LENGTH)
-    with Claim(service.queue) as claim:
-        body = await read_body(headers, receive, claim, service.settings, is_json=given is None)
-        json_length = len(body) if given is None else _json_length(given, body)
-        check_size(json_length, "max_json_bytes", service.settings, is_json=True)
-        answer, length = await service.infer(name, version, body, json_length, claim)
-        described = [_JSON] if length is None else [_BINARY, (JSON_LENGTH, b"%d" % length)]
-        # Most clients offer a list of encodings unasked, and compressing costs more than the call.
-        encoding = headers.get(b"accept-encoding", b"")
-        if encoding in WINDOW_BITS:
-            answer = await asyncio.to_thread(zlib.compress, answer, 1, WINDOW_BITS[encoding])
-            described.append((b"content-encoding", encoding))
-    return _Answer(answer, described)
+async def _send_in_pieces(body: bytes, send: Send) -> None:
+    """Keep pace with the client, or a slow one would leave its whole output in a buffer."""
+    with suppress(TimeoutError):  # the server closes a connection whose answer is unfinished
+        for start in range(0, len(body), MiB):
+            piece, more = body[start : start + MiB], start + MiB < len(body)
+            async with asyncio.timeout(STALL_SECONDS):
+                await send({"type": "http.response.body", "body": piece, "more_body": more})
 
 
 def _json_length(given: bytes, body: bytes) -> int:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from sparse8 import formats, values
 from sparse8.errors import ParameterError
 from sparse8_service import schemas
-from sparse8_service.api import inference, openapi
+from sparse8_service.api import openapi
 from sparse8_service.api.body import read_body
 from sparse8_service.api.dependencies import (
     MANAGER,
@@ -19,6 +19,7 @@ from sparse8_service.api.dependencies import (
     Target,
     only_query,
 )
+from sparse8_service.api.inference import Inference
 from sparse8_service.budget import Claim
 from sparse8_service.memory import Resident
 
@@ -84,8 +85,7 @@ async def upload(
 @_route("POST", "/infer", openapi.INFERENCE, response_class=Response)
 async def infer(service: Running, target: Target, request: Request) -> Response:
     """Run the model on one tensor, in JSON or with Triton's binary tensor extension."""
-    headers = dict(request.scope["headers"])
-    return await inference.infer(service, target.name, target.version, headers, request.receive)
+    return Inference(service, target.name, target.version, dict(request.scope["headers"]))
 
 
 @_route("GET")

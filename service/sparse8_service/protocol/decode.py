@@ -1,8 +1,10 @@
 """From a request's bytes to its input array."""
 
 import math
+import struct
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any, cast
 
@@ -34,51 +36,77 @@ _validate = TypeAdapter(InferenceRequest).validator.validate_python
 
 @dataclass(slots=True)
 class Request:
-    x: Array
+    """What a request's JSON says."""
+
+    dtype: np.dtype[Any]
+    shape: list[int]
+    binary_data_size: int | None
     parameters: dict[str, Any]
     id: str | None
     binary_output: bool
 
 
-def decode(body: bytes, json_length: int, max_json_depth: int) -> Request:
+def decode(body: bytes, json_length: int, max_json_depth: int) -> tuple[Request, Array]:
     """`body` is `json_length` bytes of JSON, then the binary tensor if there is one."""
+    text = body[:json_length]
+    has_tail = json_length < len(body)
+    parse = _parse_remembered if has_tail and json_length <= 1024 else _parse
+    request, data = parse(text, max_json_depth)
+    if request.binary_data_size is None and not has_tail:
+        flat = _from_json(data, request.dtype, request.shape, text)
+    elif data is None:
+        flat = _from_binary(body, json_length, request)
+    else:
+        raise TensorError("inputs[0] has both data and a binary tensor; it must have one of them")
+    if not flat.size and math.prod(filter(None, request.shape)) > 2**31:
+        raise TensorError(
+            f"inputs[0].shape is {request.shape}; its sizes above 0 must multiply to at most 2**31"
+        )
+    return request, flat.reshape(request.shape)
+
+
+def _parse(text: bytes, max_json_depth: int) -> tuple[Request, Any]:
     try:
-        request: InferenceRequest = _validate(json.parse(body[:json_length], max_json_depth))
+        message: InferenceRequest = _validate(json.parse(text, max_json_depth))
     except FormatError as error:
         raise RequestError(str(error)) from None
     except ValidationError as error:
         problem = error.errors()[0]
         raise _ERRORS_UNDER.get(problem["loc"][:1], RequestError)(explain(problem)) from None
 
-    tensor = request["inputs"][0]
-    dtype = DTYPES[tensor["datatype"]]
-    shape = [values.integer(n, "inputs[0].shape", 0, 2**31, TensorError) for n in tensor["shape"]]
-    size = (tensor.get("parameters") or {}).get("binary_data_size")
-    if size is None and json_length == len(body):
-        flat = _from_json(tensor.get("data"), dtype, shape)
-    elif tensor.get("data") is None:
-        flat = _from_binary(body, json_length, size, dtype, shape)
-    else:
-        raise TensorError("inputs[0] has both data and a binary tensor; it must have one of them")
-    if not flat.size and math.prod(filter(None, shape)) > 2**31:
-        raise TensorError(f"inputs[0].shape is {shape}; its sizes above 0 may multiply to 2**31")
-
-    parameters = cast(dict[str, Any], request.get("parameters") or {})
+    tensor = message["inputs"][0]
+    parameters = cast(dict[str, Any], message.get("parameters") or {})
     binary_output = parameters.get("binary_data_output", False)
-    for output in request.get("outputs") or ():
+    for output in message.get("outputs") or ():
         binary_output = (output.get("parameters") or {}).get("binary_data", binary_output)
-    call = {name: value for name, value in parameters.items() if name in _CALL_PARAMETERS}
-    return Request(flat.reshape(shape), call, request.get("id"), binary_output)
+    for name, value in parameters.items():
+        if type(value) in (list, dict):
+            raise ParameterError(
+                f"{name} is {shown(value)}; it must be a number, string or boolean"
+            )
+    size = (tensor.get("parameters") or {}).get("binary_data_size")
+    request = Request(
+        DTYPES[tensor["datatype"]],
+        [values.integer(n, "inputs[0].shape", 0, 2**31, TensorError) for n in tensor["shape"]],
+        None if size is None else values.integer(size, "binary_data_size", 0, 2**62, TensorError),
+        {name: value for name, value in parameters.items() if name in _CALL_PARAMETERS},
+        message.get("id"),
+        binary_output,
+    )
+    return request, tensor.get("data")
 
 
-def _from_binary(
-    body: bytes, offset: int, size: object, dtype: np.dtype[Any], shape: list[int]
-) -> Array:
-    needed = math.prod(shape) * dtype.itemsize
-    if size != needed or size is True:
+# A binary client tends to send the same JSON ahead of each tensor.
+_parse_remembered = lru_cache(maxsize=256)(_parse)
+
+
+def _from_binary(body: bytes, offset: int, request: Request) -> Array:
+    dtype, size = request.dtype, request.binary_data_size
+    needed = math.prod(request.shape) * dtype.itemsize
+    if size != needed:
         raise TensorError(
             f"inputs[0].parameters.binary_data_size is {shown(size)}; "
-            f"it must be {needed} for {dtype.name} of shape {shape}"
+            f"it must be {needed} for {dtype.name} of shape {request.shape}"
         )
     if len(body) - offset != needed:
         raise TensorError(
@@ -89,7 +117,7 @@ def _from_binary(
     return flat if dtype.itemsize == 1 or flat.flags.aligned else flat.copy()
 
 
-def _from_json(data: Any, dtype: np.dtype[Any], shape: list[int]) -> Array:
+def _from_json(data: Any, dtype: np.dtype[Any], shape: list[int], text: bytes) -> Array:
     field = "inputs[0].data"
     if not isinstance(data, list):
         raise TensorError(f"{field} is {shown(data)}; it must be a list of numbers")
@@ -99,13 +127,20 @@ def _from_json(data: Any, dtype: np.dtype[Any], shape: list[int]) -> Array:
         raise TensorError(
             f"{field} has {len(data)} values; it must have {math.prod(shape)} for shape {shape}"
         )
-    kinds = set(map(type, data))
-    if not kinds <= {int, float}:
+    # Packing refuses whatever doesn't fit, except booleans. Zero bytes mean text that isn't UTF-8.
+    if b"true" not in text and b"false" not in text and b"\0" not in text:
+        with suppress(struct.error, OverflowError, TypeError, ValueError):
+            if dtype == np.uint8:
+                return np.frombuffer(bytearray(data), dtype)
+            return np.frombuffer(struct.Struct(f"<{len(data)}{dtype.char}").pack(*data), dtype)
+    return _checked(data, field, dtype)
+
+
+def _checked(data: list[Any], field: str, dtype: np.dtype[Any]) -> Array:
+    """The slower way, which takes 3.0 for 3 and names the value at fault."""
+    if not set(map(type, data)) <= {int, float}:
         at = next(index for index, value in enumerate(data) if type(value) not in (int, float))
         raise TensorError(f"{field}[{at}] is {shown(data[at])}; it must be a number")
-    if dtype == np.uint8:
-        with suppress(TypeError, ValueError):  # the slow way below names the culprit
-            return np.frombuffer(bytearray(data), dtype)
     exact = values.numbers(data, field, TensorError)
     if dtype.kind != "f":
         return values.integers(exact, field, dtype, TensorError)

@@ -30,7 +30,7 @@ class Bucket:
 
     def read(self, key: str) -> bytes | None:
         with _failing("read"), suppress(FileNotFoundError):
-            # The client's buffers join without holding the interpreter only once they are bytes.
+            # Unlike one large copy, a join of bytes lets other threads run.
             return b"".join(map(bytes, self._transfers.get(key).stream()))
         return None
 
