@@ -8,6 +8,8 @@ http_options:
 applications:
   - name: sparse8
     import_path: sparse8_service.ray_app:app
+    logging_config:
+      enable_access_log: false
     deployments:
       - name: Replica
         ray_actor_options:

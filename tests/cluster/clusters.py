@@ -13,14 +13,13 @@ import yaml
 from tests.deployed import ROOT, answers, run, wait_for, wait_until_ready
 
 BIN = Path(sys.executable).parent
-DOCKER = ROOT / "docker"
 API_KEY, INFER_KEY = "cluster-api-key", "cluster-infer-key"
 REPLICAS = {"replica-1:8000": "127.0.0.1:8001", "replica-2:8000": "127.0.0.1:8002"}
 
 
 def adapted(name, changes):
     """A file of docker/, with the given pieces of its text replaced."""
-    text = (DOCKER / name).read_text()
+    text = (ROOT / "docker" / name).read_text()
     for old, new in changes.items():
         assert old in text, f"{name} no longer has {old}"
         text = text.replace(old, new)
@@ -69,13 +68,13 @@ class S3(Processes):
 
     def start(self):
         command = SERVICES["s3"]["entrypoint"] + SERVICES["s3"]["command"]
-        quick = ("-volume.preStopSeconds=0", "-volume.minFreeSpace=1MiB")
+        quick = ("-master.electionTimeout=1s", "-volume.minFreeSpace=1MiB")
         self._server = self.spawn(*command, f"-dir={self.directory}", *quick)
         wait_for(lambda: answers(SERVICES["s3"]["healthcheck"]["test"][-1]), self._server)
         run(*SERVICES["bucket"]["entrypoint"], *SERVICES["bucket"]["command"], env=self.env)
 
     def stop(self):
-        self._server.terminate()
+        self._server.kill()
         self._server.wait()
 
 
@@ -103,7 +102,7 @@ class Nginx(Processes):
         wait_until_ready(self.url, nginx)
 
     def replicas(self):
-        return [psutil.Process(replica.pid) for replica in self._replicas.values()]
+        return list(self._replicas.values())
 
     def heal(self):
         """Start the replicas that are not running, as Compose would."""
@@ -128,7 +127,9 @@ class Ray(Processes):
             "XDG_CACHE_HOME": str(Path.home() / ".cache"),
             "RAY_TMPDIR": str(self.directory),
             "RAY_USAGE_STATS_ENABLED": "0",
+            # Spread even a single caller's requests over both replicas.
             "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",
+            "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "0",
         }
         # Even with its statistics off, Ray asks the clouds' metadata services unless told this.
         (self.directory / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
@@ -138,7 +139,8 @@ class Ray(Processes):
         head = self._node(1, "--head", "--port=6379", "--include-dashboard=false")
         wait_for(lambda: self._running("raylet"), head)
         worker = self._node(2, "--address=127.0.1.1:6379")
-        config = DOCKER / "ray-serve.yaml"
+        config = self.directory / "serve.yaml"
+        config.write_text(adapted("ray-serve.yaml", {"EveryNode": "HeadOnly"}))  # one port 8000
         serve = self.spawn(BIN / "serve", "run", "--address=127.0.1.1:6379", config)
         wait_until_ready(self.url, head, worker, serve)
 

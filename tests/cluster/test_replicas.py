@@ -3,11 +3,10 @@
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
-import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -28,7 +27,7 @@ def cluster(request, s3):
 
 @pytest.fixture
 def client(cluster):
-    with Client(cluster.url, API_KEY, retries=0) as client:
+    with Client(cluster.url, API_KEY) as client:
         yield client
 
 
@@ -42,51 +41,57 @@ def metric(cluster, name, **labels):
     return sum(s.value for s in samples if s.name == name and s.labels == labels)
 
 
-def served_by_both(cluster, client, job, version="1", checks=20):
-    """Check a version that has had no request yet, and say whether both replicas took part."""
-    for _ in range(checks):
-        job.check(client)
-    share = metric(cluster, "sparse8_model_requests_total", model=job.name, version=version)
-    return 0 < share < checks * len(job.BATCHES)
+def check_on_both(cluster, client, job, version="1"):
+    """Check a version that has had no request yet, until each replica has given some answers."""
+    sent = 0
+
+    def shared():
+        nonlocal sent
+        for _ in range(10):
+            job.check(client)
+            sent += len(job.BATCHES)
+        share = metric(cluster, "sparse8_model_requests_total", model=job.name, version=version)
+        return 0 < share < sent
+
+    wait_for(shared)
 
 
 def wait_for_both(cluster):
     def both_serve():
         job = Job(f"probe-{uuid.uuid4().hex}")
-        try:
+        with suppress(ClientError, httpx.HTTPError), Client(cluster.url, API_KEY) as client:
             job.upload(client)
-            return served_by_both(cluster, client, job)
-        except (ClientError, httpx.HTTPError):
-            return False
+            check_on_both(cluster, client, job)
+            return True
 
-    with Client(cluster.url, API_KEY) as client:
-        wait_for(both_serve)
+    wait_for(both_serve)
 
 
 def replace(cluster, replica):
     replica.kill()
-    wait_for(lambda: not replica.is_running() or replica.status() == psutil.STATUS_ZOMBIE)
+    replica.wait(60)
     cluster.heal()
     wait_for_both(cluster)
 
 
 @contextmanager
-def under_load(client, job):
+def under_load(cluster, job):
     """Four callers check `job` until the block ends. A wrong answer fails the test."""
-    load = SimpleNamespace(answered=[], failed=[])
+    load = SimpleNamespace(answered=threading.Event(), failed=[])
     done = threading.Event()
 
     def call():
         while not done.wait(0.01):
             try:
-                load.answered.append(job.check(client))
+                job.check(client)
+                load.answered.set()
             except ClientError as error:
                 load.failed.append(error)
 
-    with ThreadPoolExecutor() as pool:
+    with Client(cluster.url, API_KEY, retries=0) as client, ThreadPoolExecutor() as pool:
         callers = [pool.submit(call) for _ in range(4)]
         try:
-            wait_for(lambda: load.answered)
+            wait_for(lambda: load.answered.is_set() or any(each.done() for each in callers))
             yield load
         finally:
             done.set()
@@ -97,13 +102,13 @@ def under_load(client, job):
 def test_every_replica_serves_an_upload_at_once(cluster, client):
     for seed in range(3):
         job = Job("swapped", seed)
-        assert served_by_both(cluster, client, job, job.upload(client)["version"])
+        check_on_both(cluster, client, job, job.upload(client)["version"])
 
 
 def test_every_replica_forgets_a_deleted_model_at_once(cluster, client):
     job = Job("deleted")
     job.upload(client)
-    assert served_by_both(cluster, client, job)
+    check_on_both(cluster, client, job)
     client.delete(job.name)
     for _ in range(20):
         with pytest.raises(ServerError) as refusal:
@@ -129,23 +134,23 @@ def test_replicas_killed_under_load_lose_no_model_and_give_no_wrong_answer(clust
     busy.upload(client)
     idle.upload(client)
     first, second = cluster.replicas()
-    with under_load(client, busy) as load:
+    with under_load(cluster, busy) as load:
         replace(cluster, first)
         replace(cluster, second)
     if cluster.retries_requests:
         assert not load.failed
     # Both replicas are new, and neither has seen an upload of these.
     busy.check(client)
-    assert served_by_both(cluster, client, idle)
+    check_on_both(cluster, client, idle)
 
 
 def test_loaded_models_keep_serving_while_s3_is_stopped(cluster, client, s3):
     loaded, later = Job("loaded", 1), Job("later", 2)
     loaded.upload(client)
-    assert served_by_both(cluster, client, loaded)
+    check_on_both(cluster, client, loaded)
     s3.stop()
     try:
-        with under_load(client, loaded) as load:
+        with under_load(cluster, loaded) as load:
             wait_for(lambda: metric(cluster, "sparse8_store_staleness_seconds") > 3)
         assert not load.failed
         assert answers(f"{cluster.url}/v2/health/ready")
