@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from sparse8 import formats
-from sparse8.errors import Sparse8Error
+from sparse8.errors import LimitError, Sparse8Error
 from sparse8.state import LayerState
 from sparse8_service.errors import DamagedModelError
 
@@ -18,16 +18,30 @@ _NO_LIMITS = formats.Limits(
 def to_stored(
     data: bytes, format: str, layers: Sequence[str] | None, limits: formats.Limits
 ) -> bytes:
-    return formats.write(formats.read(data, format, layers, limits), STORED_FORMAT)
+    states = formats.read(data, format, layers, limits)
+    # A channel takes memory even if it is empty, and an empty one takes almost none of a file.
+    channels = sum(state.out_features for state in states)
+    if channels > 4 * limits.max_features:
+        raise LimitError(
+            f"the layers' out_features sum to {channels}; "
+            f"the most allowed is {4 * limits.max_features}, four times max_features"
+        )
+    return formats.write(states, STORED_FORMAT)
 
 
 def read_stored(stored: bytes) -> list[LayerState]:
     return formats.read(stored, STORED_FORMAT, None, _NO_LIMITS)
 
 
-def from_stored(stored: bytes, format: str, name: str, version: int) -> bytes:
+def from_stored(stored: bytes, format: str, name: str, version: int, max_dense_bytes: int) -> bytes:
     try:
         states = read_stored(stored)
     except Sparse8Error as error:
         raise DamagedModelError.of(name, version, error) from None
+    dense = sum(state.out_features * state.in_features for state in states)
+    if format == "qcir" and dense > max_dense_bytes:
+        raise LimitError(
+            f"qcir holds dense matrices, here of {dense} bytes; max_output_bytes allows at most "
+            f"{max_dense_bytes:d}, so ask for json or safetensors"
+        )
     return stored if format == STORED_FORMAT else formats.write(states, format)

@@ -17,7 +17,7 @@ from sparse8_service.logs import log
 from sparse8_service.metrics import Metrics
 from sparse8_service.pool import Pool
 from sparse8_service.protocol.decode import decode
-from sparse8_service.protocol.encode import JSON_GROWTH, encode
+from sparse8_service.protocol.encode import JSON_GROWTH, Pieces, encode
 from sparse8_service.registry import Registry
 from sparse8_service.scheduler import Scheduler
 from sparse8_service.settings import MiB, Settings
@@ -26,8 +26,9 @@ from sparse8_service.store.versions import Store
 # Bodies up to these sizes take a few milliseconds at most, and are handled on the event loop.
 LOOP_BYTES = MiB
 LOOP_JSON_BYTES = MiB // 4
-# Parsing holds the interpreter, so JSON past this size goes to a child process.
+# Parsing holds the interpreter, so JSON past either of these goes to a child process.
 CHILD_BYTES = 4 * MiB
+CHILD_CONTAINERS = 50_000
 
 
 class Service:
@@ -71,7 +72,7 @@ class Service:
 
     async def infer(
         self, name: str, version: int | None, body: bytes, json_length: int, claim: Claim
-    ) -> tuple[bytes, int | None]:
+    ) -> tuple[Pieces, int | None]:
         """Answer a request as `encode` does. The output's bytes are added to `claim`."""
         resident = await self.registry.get(name, version)
         resident.requests += 1
@@ -79,7 +80,7 @@ class Service:
         encoded = body, json_length, self.settings.max_json_depth
         if len(body) <= LOOP_BYTES and json_length <= LOOP_JSON_BYTES:
             request, x = decode(*encoded)
-        elif json_length <= CHILD_BYTES:
+        elif _parses_quickly(body, json_length):
             request, x = await self._decoders.run(decode, *encoded)
         else:
             request, x = await self._decoders.run(run_in_child, decode, *encoded)
@@ -104,13 +105,15 @@ class Service:
 
         y = await self._scheduler.submit(model, x, plan, rows)
         answer = y, plan.output_pair, name, resident.version, request
-        return encode(*answer) if sent <= LOOP_BYTES else await self._pool.run(encode, *answer)
+        if request.binary_output or sent <= LOOP_BYTES:
+            return encode(*answer)
+        return await self._pool.run(encode, *answer)
 
     async def convert(self, data: bytes, format: str, layers: Sequence[str] | None) -> bytes:
         """Validate an upload, and return it in the stored form."""
         job = conversion.to_stored, data, format, layers, self._limits
         # The size of any other format says little about the work that it takes.
-        if format in ("json", "safetensors") and len(data) <= CHILD_BYTES:
+        if format in ("json", "safetensors") and _parses_quickly(data, len(data)):
             return await self._converters.run(*job)
         return await self._converters.run(run_in_child, *job)
 
@@ -118,7 +121,13 @@ class Service:
         version = await self.registry.resolve(name, version)
         stored = await self._converters.run(self.registry.read, name, version)
         claim.take(len(stored) * (JSON_GROWTH if format == "json" else 1))
-        job = conversion.from_stored, stored, format, name, version
-        if format == conversion.STORED_FORMAT or len(stored) <= CHILD_BYTES:
+        job = conversion.from_stored, stored, format, name, version, self.settings.max_output_bytes
+        if format == conversion.STORED_FORMAT or (format == "json" and len(stored) <= CHILD_BYTES):
             return await self._converters.run(*job)
         return await self._converters.run(run_in_child, *job)
+
+
+def _parses_quickly(text: bytes, length: int) -> bool:
+    """A list, object or key takes far longer to build than a number."""
+    marks = (text.count(mark, 0, length) for mark in b"[{:")
+    return length <= CHILD_BYTES and sum(marks) <= CHILD_CONTAINERS

@@ -14,7 +14,7 @@ LIMITS = {
     "SPARSE8_MAX_OUTPUT_BYTES": "100kB",
     "SPARSE8_MAX_QUEUE_BYTES": "1kB",
     "SPARSE8_MAX_FEATURES": "5000",
-    "SPARSE8_MAX_LAYERS": "2",
+    "SPARSE8_MAX_LAYERS": "5",
     "SPARSE8_MAX_JSON_DEPTH": "8",
     "SPARSE8_MAX_MEMORY": "1MB",
 }
@@ -32,7 +32,7 @@ def http():
 @pytest.mark.parametrize(
     ("method", "path", "size", "setting"),
     [
-        ("PUT", "/v2/models/m?format=onnx", 200_001, "max_body_bytes allows at most 200000"),
+        ("PUT", "/v2/models/m?format=safetensors", 200_001, "max_body_bytes allows at most 200000"),
         ("PUT", "/v2/models/m", 50_001, "max_json_bytes"),
         ("POST", "/v2/models/m/infer", 50_001, "max_json_bytes"),
         ("POST", "/v2/repository/index", 50_001, "max_json_bytes"),
@@ -45,7 +45,7 @@ def test_a_body_as_sent(http, sent_as, method, path, size, setting):
 
 
 @pytest.mark.parametrize(
-    ("format", "setting"), [("json", "max_json_bytes"), ("onnx", "max_inflated_bytes")]
+    ("format", "setting"), [("json", "max_json_bytes"), ("safetensors", "max_inflated_bytes")]
 )
 def test_a_body_as_inflated(http, format, setting):
     content, headers = gzip.compress(bytes(20_000_000)), {"Content-Encoding": "gzip"}
@@ -60,10 +60,19 @@ def test_the_json_of_a_binary_request(http):
 
 def test_features_layers_and_nesting(http):
     assert_refused(upload(http, "m", marked(1, 5001)), 413, "too_large", "max_features")
-    assert_refused(upload(http, "m", *[marked(1, 4)] * 3), 413, "too_large", "max_layers")
+    assert_refused(upload(http, "m", *[marked(1, 4)] * 6), 413, "too_large", "max_layers")
     for method, path in (("PUT", "/v2/models/m"), ("POST", "/v2/models/m/infer")):
         response = http.request(method, path, content="[" * 9 + "]" * 9)
         assert_refused(response, 413, "too_large", "max_json_depth")
+
+
+def test_a_tiny_file_cannot_stand_for_a_huge_model(http):
+    empty = marked(0, channels=0) | {"bias": None, "out_features": 5000, "in_features": 5000}
+    empty |= {"out_features_block_size": 50, "row_block_indices": [0] * 101}
+    assert_refused(upload(http, "empty", *[empty] * 5), 413, "too_large", "four times max_features")
+    assert upload(http, "empty", empty).status_code == 201
+    response = http.get("/v2/models/empty/weights?format=qcir")
+    assert_refused(response, 413, "too_large", "max_output_bytes")
 
 
 def test_the_output_that_a_request_asks_for(http):

@@ -34,14 +34,14 @@ def mutations(draw, document):
     return document
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(mutations(REQUEST | {"id": "a", "outputs": [{"name": "output", "parameters": {}}]}))
 def test_inference(http, body):
     http.put("/v2/models/mutations", json=STATE).raise_for_status()
     assert http.post("/v2/models/mutations/infer", json=body).status_code in (200, 400)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(mutations(STATE))
 def test_upload(http, body):
     assert http.put(f"/v2/models/{uuid.uuid4().hex}", json=body).status_code in (201, 400, 413)

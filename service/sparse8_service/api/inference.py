@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from contextlib import suppress
+from itertools import chain
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -12,6 +13,7 @@ from sparse8_service.api.body import STALL_SECONDS, WINDOW_BITS, check_size, rea
 from sparse8_service.api.guard import Headers
 from sparse8_service.budget import Claim
 from sparse8_service.errors import RequestError
+from sparse8_service.protocol.encode import Pieces
 from sparse8_service.service import Service
 from sparse8_service.settings import MiB
 
@@ -37,29 +39,38 @@ class Inference(Response):
             body = await read_body(headers, receive, claim, service.settings, is_json=given is None)
             json_length = len(body) if given is None else _json_length(given, body)
             check_size(json_length, "max_json_bytes", service.settings, is_json=True)
-            body, length = await service.infer(*self._model, body, json_length, claim)
+            pieces, length = await service.infer(*self._model, body, json_length, claim)
 
             described = [_JSON] if length is None else [_BINARY, (JSON_LENGTH, b"%d" % length)]
             # Most clients offer a list of encodings unasked, and compressing outlasts the call.
             encoding = headers.get(b"accept-encoding", b"")
             if encoding in WINDOW_BITS:
-                body = await asyncio.to_thread(zlib.compress, body, 1, WINDOW_BITS[encoding])
+                pieces = await asyncio.to_thread(_compressed, pieces, encoding)
                 described.append((b"content-encoding", encoding))
-            described.append((b"content-length", b"%d" % len(body)))
+            size = sum(map(len, pieces))
+            described.append((b"content-length", b"%d" % size))
             await send({"type": "http.response.start", "status": 200, "headers": described})
-            if len(body) <= MiB:
-                await send({"type": "http.response.body", "body": body})
+            if size <= MiB:
+                await send({"type": "http.response.body", "body": b"".join(pieces)})
             else:
-                await _send_in_pieces(body, send)
+                await _stream(pieces, send)
 
 
-async def _send_in_pieces(body: bytes, send: Send) -> None:
+def _compressed(pieces: Pieces, encoding: bytes) -> Pieces:
+    compressor = zlib.compressobj(1, wbits=WINDOW_BITS[encoding])
+    return [*map(compressor.compress, pieces), compressor.flush()]
+
+
+async def _stream(pieces: Pieces, send: Send) -> None:
     """Keep pace with the client, or a slow one would leave its whole output in a buffer."""
+    parts = (piece[at : at + MiB] for piece in pieces for at in range(0, len(piece), MiB))
     with suppress(TimeoutError):  # the server closes a connection whose answer is unfinished
-        for start in range(0, len(body), MiB):
-            piece, more = body[start : start + MiB], start + MiB < len(body)
+        for part in chain(parts, [b""]):
             async with asyncio.timeout(STALL_SECONDS):
-                await send({"type": "http.response.body", "body": piece, "more_body": more})
+                await send(
+                    {"type": "http.response.body", "body": bytes(part), "more_body": bool(part)}
+                )
+            await asyncio.sleep(0)  # a fast client never makes `send` wait
 
 
 def _json_length(given: bytes, body: bytes) -> int:

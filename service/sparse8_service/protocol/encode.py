@@ -7,6 +7,8 @@ from sparse8.values import Array
 from sparse8_service.protocol.decode import DTYPES, Request
 from sparse8_service.protocol.messages import InferenceResponse, Output, OutputParameters
 
+Pieces = list[bytes | memoryview]
+
 # A number's text takes up to about this many times its own size.
 JSON_GROWTH = 4
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
@@ -18,8 +20,8 @@ _UINT8_TEXT = np.array([f"{value:3}," for value in range(256)], "S4").view(np.ui
 
 def encode(
     y: Array, pair: tuple[float, int] | None, name: str, version: int, request: Request
-) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if a binary tensor follows that."""
+) -> tuple[Pieces, int | None]:
+    """The body's pieces, and the length of its JSON if a binary tensor follows that."""
     parameters: OutputParameters = {"scale": pair[0], "zero_point": pair[1]} if pair else {}
     output: Output = {"name": "output", "datatype": _DATATYPES[y.dtype], "shape": list(y.shape)}
     if request.binary_output:
@@ -36,12 +38,12 @@ def encode(
     header = orjson.dumps(response)
     flat = y.ravel()
     if request.binary_output:
-        return b"".join((header, flat.data)), len(header)
-    return b"".join((header.removesuffix(b"}]}"), b',"data":[', *_text(flat), b"]}]}")), None
+        return [header, flat.view(np.uint8).data], len(header)
+    return [header.removesuffix(b"}]}"), b',"data":[', *_text(flat), b"]}]}"], None
 
 
-def _text(flat: Array) -> list[bytes | memoryview]:
-    pieces: list[bytes | memoryview] = []
+def _text(flat: Array) -> Pieces:
+    pieces: Pieces = []
     for start in range(0, flat.size, _PIECE):
         piece = flat[start : start + _PIECE]
         if piece.dtype == np.uint8 and flat.size >= 1024:  # people read the short ones
