@@ -104,7 +104,8 @@ class Catalog:
         try:
             live = (await self._pool.run(self._store.listing, name)).live
         except StoreError as error:
-            self._lose(name, str(error))
+            if name in self._leases and asked_at >= self._leases[name].listed_at:
+                self._lose(name, str(error))
             raise
         if live:
             self._leases.setdefault(name, _Lease(live, asked_at, asked_at))
