@@ -18,7 +18,8 @@ from sparse8.values import Array
 class SparseLinear:
     """`x @ weight.T + bias` for pruned int8 weights, packed once. Threads may share one."""
 
-    def __init__(self, state: LayerState) -> None:
+    def __init__(self, state: Any) -> None:
+        state = LayerState.parse(state)
         self.in_features, self.out_features = state.in_features, state.out_features
         self.block, self.sparsity = state.block, state.sparsity
         self.defaults = Defaults.of(state)
@@ -31,7 +32,7 @@ class SparseLinear:
     @classmethod
     def from_state(cls, state: Any) -> Self:
         """From a mapping of the state's fields, or PyTorch's 12-tuple."""
-        return cls(LayerState.parse(state))
+        return cls(state)
 
     @classmethod
     def from_dense(

@@ -8,7 +8,7 @@ from sparse8.kernels.jit import Kernel
 from sparse8.kernels.records import LANES
 from sparse8.values import Array
 
-_NARROW, _BROAD = LANES, 8 * LANES
+_NARROW, _BROAD = LANES, 4 * LANES
 
 
 def _product(tile: int) -> Kernel:
@@ -34,9 +34,14 @@ def _product(tile: int) -> Kernel:
                     load_first(dense + (line * width + left), tile, last - left),
                 )
             for row in range(rows):
-                total = broadcast(np.float32(0), tile)
+                # Two sums take turns, to hide the latency of the addition.
+                total = other = broadcast(np.float32(0), tile)
                 for at in range(offsets[row], offsets[row + 1]):
-                    total = total + load(panel + columns[at] * tile, tile) * values[at]
+                    total, other = (
+                        other,
+                        total + load(panel + columns[at] * tile, tile) * values[at],
+                    )
+                total = total + other
                 target = out + (row * width + left)
                 if accumulate:
                     total = total + load_first(target, tile, last - left)
@@ -52,8 +57,8 @@ def multiply(
     matrix: tuple[Array, Array, Array], dense: Array, accumulate: bool, out: Array
 ) -> None:
     depth, width = dense.shape
-    # Past two narrow tiles, a broad one is faster even if it is partly empty.
-    edge = width - width % _BROAD if width % _BROAD <= 2 * _NARROW else width
+    # Past one narrow tile, a broad one is faster even if it is partly empty.
+    edge = width - width % _BROAD if width % _BROAD <= _NARROW else width
     scratch = np.empty(CACHE_LINE + 4 * depth * (_BROAD if edge else _NARROW), np.uint8)
     for kernel, first, last in ((_broad, 0, edge), (_narrow, edge, width)):
         if first < last:

@@ -24,7 +24,8 @@ def _windowed(tile: int) -> Stage:
     ) -> int:
         layout = plan[0]
         weights, picks, windows = layout.weights, layout.picks, layout.windows
-        starts = layout.starts + first // LANES
+        starts, order = layout.starts + first // LANES, layout.order + first
+        lanes = local(np.int32, LANES)
         # Picking each step's input a turn early takes the permutes off the critical path.
         x = registers(zeros(), count)
         step = starts[0]
@@ -50,7 +51,13 @@ def _windowed(tile: int) -> Stage:
                 total = totals[row]
                 for chain in range(1, chains):
                     total = total + totals[chain * tile + row]
-                store(sums + (row * SUMS_PITCH + band * LANES), total)
+                target = sums + row * SUMS_PITCH
+                if layout.is_sorted:
+                    store(lanes, total)
+                    for lane in range(LANES):
+                        target[order[band * LANES + lane]] = lanes[lane]
+                else:
+                    store(target + band * LANES, total)
         return 0
 
     return Stage(windowed)

@@ -51,6 +51,10 @@ class PackedLayer:
             **self._arrays,
         )
         self._run = driver.run.run
+        owned = [self._arrays, *map(vars, self._layouts)]
+        self.nbytes: int = sum(
+            getattr(each, "nbytes", 0) for part in owned for each in part.values()
+        )
 
     def _plan_passes(self) -> dict[str, Array]:
         offers = [(each, option) for each in self._layouts for option in planner.options(each)]
@@ -74,11 +78,6 @@ class PackedLayer:
             rows for rows, seconds in enumerate(self._seconds) if seconds < 2 * SECONDS_PER_THREAD
         )
         return {"passes": passes, "schedule": np.array(chosen, np.uint8)}
-
-    @property
-    def nbytes(self) -> int:
-        owned = [self._arrays, *map(vars, self._layouts)]
-        return sum(getattr(each, "nbytes", 0) for arrays in owned for each in arrays.values())
 
     def cost(self, rows: int) -> float:
         """Roughly how many seconds one thread needs for `rows` rows."""

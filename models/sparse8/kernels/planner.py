@@ -20,9 +20,7 @@ Packer = Callable[[Groups], Layout]
 
 #: How fast weights arrive from the outer caches.
 _BYTES_A_CYCLE = 20
-_SAMPLES, _SAMPLE_CHANNELS = 3, 64
-#: A second layout must speed up single rows by this much to be worth its memory.
-_WORTHWHILE = 1.15
+_SAMPLES, _SAMPLE_CHANNELS = 4, 64
 
 
 class Option(NamedTuple):
@@ -46,7 +44,8 @@ def options(layout: Layout) -> list[Option]:
 def _windowed(layout: LaneLayout) -> Iterator[Option]:
     for tile, multiply in lane_multiply.windowed.items():
         step = 2 * ISA.weight_cycles + tile * (ISA.pick_cycles + ISA.dot_cycles)
-        yield Option(tile, prepare.plain, multiply, len(layout.weights) * step)
+        unsorting = 0.7 * tile * layout.order.size
+        yield Option(tile, prepare.plain, multiply, len(layout.weights) * step + unsorting)
 
 
 def _dense(layout: LaneLayout) -> Iterator[Option]:
@@ -86,6 +85,7 @@ def packers(in_features: int) -> dict[str, Packer]:
     return {
         "dense": lane_layout.dense,
         "windowed": lane_layout.windowed,
+        "sorted": partial(lane_layout.windowed, by_length=True),
         "grouped": partial(panel_layout.grouped, in_features=in_features),
         **{f"gathered{height}": partial(gathered, height=height) for height in (1, 4, 8)},
     }
@@ -102,7 +102,9 @@ def choose_layouts(groups: Groups, in_features: int) -> list[str]:
     per_row = {name: min(o.cycles / o.rows for o in offer) for name, offer in offers.items()}
     one_row = {name: min(o.cycles for o in offer) for name, offer in offers.items()}
     many, few = min(per_row, key=per_row.__getitem__), min(one_row, key=one_row.__getitem__)
-    return [many, few] if one_row[few] * _WORTHWHILE < one_row[many] else [many]
+    # A second layout costs memory, so it must gain much on a first that has a one-row pass too.
+    gain = 1.75 if any(option.rows == 1 for option in offers[many]) else 1.15
+    return [many, few] if one_row[few] * gain < one_row[many] else [many]
 
 
 def schedule(offered: list[Option], overhead: float) -> tuple[list[int], list[float]]:

@@ -40,6 +40,8 @@ class Pass(Struct):
     starts: Longs
     windows: Ints
     picks: Bytes
+    order: Bytes
+    is_sorted: int
     runs: Ints
     columns: Shorts
 
