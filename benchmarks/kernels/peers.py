@@ -96,11 +96,10 @@ def onnx_dense(case, dynamic=False):
     """The fused operators that ONNX Runtime turns a quantized linear layer into."""
     constants = {"w": case.weight.T, "ws": case.scales, "wz": np.zeros(len(case.scales), np.int8)}
     if dynamic:
-        operator, kind, constants = (
-            "DynamicQuantizeMatMul",
-            TensorProto.FLOAT,
-            constants | {"b": case.bias},
-        )
+        operator, kind = "DynamicQuantizeMatMul", TensorProto.FLOAT
+        # Seven-bit weights, as its quantizer's reduce_range gives: without VNNI, eight saturate.
+        halved = np.rint(case.weight.T / 2).astype(np.int8)
+        constants |= {"w": halved, "ws": 2 * case.scales, "b": case.bias}
     else:
         operator, kind = "QGemm", TensorProto.UINT8
         constants = {

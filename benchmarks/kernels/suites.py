@@ -31,7 +31,7 @@ def _input(case, rows, dynamic=False):
 
 
 def _check(name, result, expected):
-    """Ours must be exact. A peer must be close: within a step, or 10% for float results."""
+    """Ours must be exact. A peer must be close: within a step, or 5% for float results."""
     result = peers.as_array(result)
     if name == OURS:
         np.testing.assert_array_equal(result, expected, strict=True)
@@ -39,7 +39,7 @@ def _check(name, result, expected):
         np.testing.assert_allclose(result.astype(int), expected, atol=1, err_msg=name)
     else:
         error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
-        assert error < 0.1, f"{name} is off by {error:.0%}"
+        assert error < 0.05, f"{name} is off by {error:.0%}"
 
 
 def _cell(case, rows, seconds):
@@ -70,13 +70,17 @@ def _sparse_peer(case):
 
 def grid():
     peak = {PEAK: timing.peak_loop} if ISA.name in timing.PEAK_INSTRUCTIONS else {}
-    return _compare(
+    for cell in _compare(
         SPARSITIES, lambda case: _sparse_peer(case) | peers.dense_peers(case), extras=peak
-    )
+    ):
+        seconds = cell["seconds"]
+        if peak:
+            cell["peak"] = timing.PEAK_LOOP_MACS / seconds.pop(PEAK)
+        yield cell
 
 
 def avx2():
-    """Run with `SPARSE8_ISA=avx2 FBGEMM_ENABLE_INSTRUCTIONS=AVX2`, as `main` does."""
+    assert ISA.name == "avx2"
     return _compare(SPARSITIES, _sparse_peer)
 
 
