@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
@@ -22,6 +22,8 @@ class Entry:
     shape: tuple[Any, ...]
     """`(out_features, in_features)`, as the file claims it."""
     decode: Callable[[], LayerState]
+    decode_before: Callable[[str], LayerState] | None = None
+    """Given the layer picked next: this one, with whatever the file runs between the two."""
 
     @classmethod
     def of_fields(cls, fields: Any) -> "Entry":
@@ -53,19 +55,23 @@ class Contents:
         names = names or list(self.entries)
         limits.check("max_layers", len(names), "the number of layers")
         states, total = [], 0
-        for name in names:
-            states.append(self.decode(name, limits))
+        for name, following in zip_longest(names, names[1:]):
+            states.append(self.decode(name, limits, following))
             # Layers may share one stored tensor, so the file's size doesn't bound their sum.
             total += states[-1].weight_values.nbytes
             limits.check("max_inflated_bytes", total, "the size of the layers' weights")
         check_chain(states)
         return states
 
-    def decode(self, name: str, limits: Limits) -> LayerState:
+    def decode(self, name: str, limits: Limits, following: str | None = None) -> LayerState:
         if not isinstance(name, str) or name not in self.entries:
             raise ParameterError(f"layer is {shown(name)}, which the file lacks. {self._choices()}")
         with blaming(f"layer {shown(name)}" if len(self.entries) > 1 else None):
-            state = self.entries[name].decode()
+            entry = self.entries[name]
+            if entry.decode_before and isinstance(following, str):
+                state = entry.decode_before(following)
+            else:
+                state = entry.decode()
             limits.check("max_features", state.out_features, "out_features")
             limits.check("max_features", state.in_features, "in_features")
         return state
@@ -78,6 +84,13 @@ class Contents:
         if len(self.entries) > _MOST_LISTED:
             listed.append(f"and {len(self.entries) - _MOST_LISTED} more (see `sparse8 inspect`)")
         return f"Pick with layer=NAME, repeated for a chain, from: {', '.join(listed)}"
+
+
+def cannot_chain(following: str, operator: str) -> FormatError:
+    return FormatError(
+        f"the file runs {operator} between it and {shown(following)}, which a chain can't do; "
+        "pick the two layers one at a time"
+    )
 
 
 @contextmanager

@@ -52,7 +52,8 @@ def _check_version(metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -
         )
     if metadata[_VERSION] != FORMAT_VERSION:
         raise FormatError(
-            f"{_VERSION} is {shown(metadata[_VERSION])}; this release reads version {FORMAT_VERSION}"
+            f"{_VERSION} is {shown(metadata[_VERSION])}; "
+            f"this release reads version {FORMAT_VERSION}"
         )
 
 

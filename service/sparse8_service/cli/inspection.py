@@ -83,7 +83,8 @@ def density(state: LayerState, most: tuple[int, int]) -> Array:
         np.diff(-(-np.arange(size + 1) * blocks // size))
         for size, blocks in zip(shape, state.grid, strict=True)
     )
-    return np.bincount(cells, minlength=math.prod(shape)).reshape(shape) / np.outer(height, width)
+    present = np.bincount(cells, minlength=math.prod(shape)).reshape(shape)
+    return np.asarray(present / np.outer(height, width))
 
 
 def print_plot(layers: Mapping[str, LayerState]) -> None:

@@ -1,0 +1,108 @@
+"""PyTorch's `.pt` files, read without PyTorch. Nothing that a pickle names is imported or run."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from sparse8.errors import FormatError
+from sparse8.formats.contents import COMPRESS_HINT, Contents, Entry, cannot_chain
+from sparse8.formats.limits import Limits
+from sparse8.formats.pytorch.archive import Archive
+from sparse8.formats.pytorch.layers import Layer, pair_of
+from sparse8.formats.pytorch.modules import Module, walk
+from sparse8.state import LayerState
+
+_IDLE = {"Identity", "Dropout", "DeQuantize", "QuantStub", "DeQuantStub"}
+
+
+def scan(data: bytes, limits: Limits) -> Contents:
+    archive = Archive(data, limits)
+    modules = list(walk(archive.load(), archive.most_steps))
+    if any(module.packed for module in modules):
+        return _contents(archive, modules)
+    if archive.has("constants.pkl"):
+        constants = list(walk({"constants": archive.load("constants")}, archive.most_steps))
+        if any(module.packed for module in constants):
+            obstacle = "the module is frozen, so its operators and pairs are only in its code"
+            return Contents(_contents(archive, constants).entries, obstacle)
+    is_float = any(tensor.is_float for module in modules for tensor in module.tensors.values())
+    raise FormatError(
+        "the file holds no quantized linear layer"
+        + (f". If it is a float model, {COMPRESS_HINT}" if is_float else "")
+    )
+
+
+def _contents(archive: Archive, modules: Sequence[Module]) -> Contents:
+    root = modules[0].attributes
+    working = [m for m in modules if m.packed or not (m.class_name in _IDLE or _is_container(m))]
+    positions = {m.path or "0": index for index, m in enumerate(working) if m.packed}
+    if len(positions) < sum(bool(module.packed) for module in working):
+        raise FormatError("two of the file's layers have the same path")
+
+    def decode_before(layer: Layer, index: int, following: str) -> LayerState:
+        return _with_activation(layer, working[index : positions.get(following, 0) + 1], following)
+
+    entries = {}
+    for name, index in positions.items():
+        module = working[index]
+        quantizes = index > 0 and _is_quantize(working[index - 1])
+        pair = pair_of(working[index - 1]) if quantizes else _fx_input_pair(root, module)
+        layer = Layer(archive, module, module.packed or (), pair)
+        entries[name] = Entry(layer.shape, layer.decode, partial(decode_before, layer, index))
+    return Contents(entries, _obstacle(working))
+
+
+def _is_container(module: Module) -> bool:
+    return module.has_children and all("_input_" in name for name in module.tensors)
+
+
+def _is_quantize(module: Module) -> bool:
+    if module.kind:
+        return module.class_name == "Quantize"
+    # In a state dict, other modules keep their pair at rank 0, and Quantize at rank 1.
+    shapes = {name: tensor.shape for name, tensor in module.tensors.items()}
+    return shapes == {"scale": (1,), "zero_point": (1,)} and not module.packed
+
+
+def _fx_input_pair(root: dict[str, Any], module: Module) -> tuple[Any, Any] | None:
+    """FX graph mode has no Quantize module; it keeps the pair in the root."""
+    prefix = module.path.replace(".", "_")
+    names = f"{prefix}_input_scale_0", f"{prefix}_input_zero_point_0"
+    return (root[names[0]], root[names[1]]) if all(name in root for name in names) else None
+
+
+def _obstacle(modules: Sequence[Module]) -> str | None:
+    layers = sum(bool(module.packed) for module in modules)
+    others = [module for module in modules if not module.packed and not _is_quantize(module)]
+    unknown = [module for module in others if not module.kind and not module.tensors]
+    if len(unknown) == 1 and any(map(_is_quantize, modules)):
+        others.remove(unknown[0])  # a state dict's DeQuantize
+    besides = ", ".join(module.label for module in others[:5]) + ", and more" * (len(others) > 5)
+    if layers > 1:
+        several = f"the file has {layers} linear layers"
+        return f"{several}, and also {besides}" if others else several
+    return f"besides its linear layer, the file has {besides}" if others else None
+
+
+def _with_activation(layer: Layer, span: Sequence[Module], following: str) -> LayerState:
+    """`span` runs from this layer to the next one picked. Only a Sequential's order is known."""
+    state, between = layer.decode(), span[1:-1]
+    in_turn = layer.module.sequence is not None and span and span[-1].sequence == span[0].sequence
+    if not in_turn or any(module.packed for module in between):
+        return state
+    for module in between:
+        if _is_quantize(module):
+            continue
+        activation = _activation(module)
+        if not activation or state.activation:
+            raise cannot_chain(following, module.label)
+        state = state.replace(activation=activation)
+    return state
+
+
+def _activation(module: Module) -> str | None:
+    if "torch.nn.modules.activation." not in module.kind:
+        return None
+    if module.class_name == "GELU" and module.attributes.get("approximate") == "none":
+        return "gelu"
+    return "relu" if module.class_name == "ReLU" else None

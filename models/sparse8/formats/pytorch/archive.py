@@ -1,0 +1,162 @@
+"""PyTorch's zip: pickles, and the raw storages that their tensors view."""
+
+import io
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparse8.errors import FormatError, shown
+from sparse8.formats.limits import Limits
+from sparse8.formats.pytorch.unpickle import PERSISTENT, Instance, Name, unpickle
+from sparse8.formats.tensorfile import from_bfloat16
+from sparse8.values import Array
+
+_STORAGES = {
+    f"torch.{name}Storage": np.dtype(code)
+    for code, names in {
+        "i1": ("Char", "QInt8"),
+        "u1": ("Byte", "QUInt8"),
+        "i2": ("Short",),
+        "u2": ("BFloat16",),
+        "i4": ("Int", "QInt32"),
+        "i8": ("Long",),
+        "f2": ("Half",),
+        "f4": ("Float",),
+        "f8": ("Double",),
+    }.items()
+    for name in names
+}
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_MOST_STEPS = 4_000_000
+_MOST_BROADCAST = 2**20
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor's description, not yet checked against its storage."""
+
+    storage: str
+    key: str
+    offset: Any
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    quantizer: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "Tensor | None":
+        if isinstance(value, Instance) and "._rebuild_parameter" in value.kind and value.args:
+            value = value.args[0]
+        if not isinstance(value, Instance) or not value.kind.startswith("torch._utils._rebuild_"):
+            return None
+        match value.args[:5]:
+            case (
+                Instance(kind, (("storage", Name(storage), str(key), _, _),)),
+                offset,
+                tuple(shape),
+                tuple(strides),
+                extra,
+            ) if kind == PERSISTENT:
+                quantizer = extra if value.kind.endswith("qtensor") else None
+                return cls(storage, key, offset, shape, strides, quantizer)
+        return None
+
+    @property
+    def is_float(self) -> bool:
+        return any(word in self.storage for word in ("Float", "Half", "Double"))
+
+
+class Archive:
+    def __init__(self, data: bytes, limits: Limits) -> None:
+        if _LEGACY_MAGIC in data[:32]:
+            raise FormatError(
+                "the file is in PyTorch's legacy format; save it again without "
+                "_use_new_zipfile_serialization=False"
+            )
+        with _zip_errors():
+            self._zip = zipfile.ZipFile(io.BytesIO(data))
+        members = self._zip.infolist()
+        inflated = sum(member.file_size for member in members)
+        limits.check("max_inflated_bytes", inflated, "the zip's inflated size")
+        pickles = [m.filename for m in members if m.filename.rpartition("/")[2] == "data.pkl"]
+        if not pickles:
+            raise FormatError("the zip has no data.pkl; it must be from torch.save or jit.save")
+        self._root = min(pickles, key=len).removesuffix("data.pkl")
+        self._names = set(self._zip.namelist())
+        self._is_big_endian = self.has("byteorder") and self._read("byteorder") == b"big"
+        self._folder = "data"
+        # An instruction takes a byte, so only a compressed pickle can have many more than this.
+        self.most_steps = min(len(data) + 100_000, _MOST_STEPS)
+
+    def has(self, name: str) -> bool:
+        return self._root + name in self._names
+
+    def load(self, name: str = "data") -> Any:
+        """Unpickle `<name>.pkl`. From then on, tensors are read from the folder `<name>`."""
+        self._folder = name
+        return unpickle(self._read(f"{name}.pkl"), self.most_steps)
+
+    def array(self, tensor: Tensor) -> Array:
+        if tensor.storage not in _STORAGES:
+            raise FormatError(f"a tensor is in a {shown(tensor.storage)}, which is not supported")
+        dtype = _STORAGES[tensor.storage]
+        data = self._read(f"{self._folder}/{tensor.key}")
+        _check_view(tensor, len(data) // dtype.itemsize)
+        if not math.prod(tensor.shape):
+            return np.empty([min(size, 1) for size in tensor.shape], dtype)
+        strides = [
+            stride * dtype.itemsize if size > 1 else 0
+            for size, stride in zip(tensor.shape, tensor.strides, strict=True)
+        ]
+        stored = dtype.newbyteorder(">" if self._is_big_endian else "<")
+        view = np.ndarray(tensor.shape, stored, data, tensor.offset * dtype.itemsize, strides)
+        array = view.astype(dtype, copy=False)
+        return from_bfloat16(array) if "BFloat16" in tensor.storage else array
+
+    def _read(self, name: str) -> bytes:
+        if not self.has(name):
+            raise FormatError(f"the file is damaged: the zip lacks {shown(name)}")
+        member = self._zip.getinfo(self._root + name)
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise FormatError(f"{shown(name)} in the zip must be stored or deflated")
+        with _zip_errors(), self._zip.open(member) as file:
+            # With no count, zipfile would inflate past the size that the member declares.
+            return file.read(member.file_size)
+
+
+def _check_view(tensor: Tensor, stored: int) -> None:
+    layout = (
+        f"a tensor has offset {shown(tensor.offset)}, shape {shown(tensor.shape)} "
+        f"and strides {shown(tensor.strides)}"
+    )
+    if not len(tensor.shape) == len(tensor.strides) <= 32 or not all(
+        type(number) is int and 0 <= number < 2**63
+        for number in (tensor.offset, *tensor.shape, *tensor.strides)
+    ):
+        raise FormatError(f"{layout}; they must be whole numbers from 0, with a stride an axis")
+    count = math.prod(tensor.shape)
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.strides, strict=True))
+    if count and tensor.offset + reach >= stored:
+        raise FormatError(f"{layout}, which reach outside its storage of {stored} values")
+    if count > max(stored, _MOST_BROADCAST):
+        raise FormatError(
+            f"{layout}, which repeat its storage of {stored} values; save it with .contiguous()"
+        )
+
+
+@contextmanager
+def _zip_errors() -> Iterator[None]:
+    try:
+        yield
+    except (
+        *(zipfile.BadZipFile, zlib.error, EOFError, OSError),
+        *(OverflowError, RuntimeError, ValueError),
+    ) as cause:
+        raise FormatError(
+            f"the file is truncated, damaged or not a PyTorch zip: {shown(str(cause))}"
+        ) from None

@@ -1,0 +1,56 @@
+"""A dense quantized matrix as other formats keep it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparse8 import values
+from sparse8.dense import state_from_dense
+from sparse8.errors import FormatError
+from sparse8.state import WEIGHT_OFFSET, LayerState
+from sparse8.values import Array
+
+Pair = tuple[float, int]
+"""A scale, and a zero point as that of a uint8 tensor."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    matrix: Array
+    scales: Any
+    zero_points: Any
+    axis: int = 0
+    """The axis that the scales run along, if there are several."""
+
+    def transposed(self) -> "Weights":
+        axis = {0: 1, -2: 1, 1: 0, -1: 0}.get(self.axis, self.axis)
+        return Weights(self.matrix.T, self.scales, self.zero_points, axis)
+
+    def to_state(self, bias: Any, block: Any = (1, 4), **defaults: Any) -> LayerState:
+        """Find the zero blocks of an `[out, in]` matrix."""
+        matrix, zero_points = self.matrix, self.zero_points
+        if matrix.dtype not in (np.int8, np.uint8):
+            raise FormatError(f"the weight is {matrix.dtype}; it must be int8 or uint8")
+        if np.ndim(self.scales) > 1 and np.size(self.scales) > max(np.shape(self.scales)):
+            raise FormatError(f"the weight has block-wise scales; {SCALES_RULE}")
+        if np.size(self.scales) > 1 and self.axis not in (0, -2):
+            along = "the input axis" if self.axis in (1, -1) else "an axis that it lacks"
+            raise FormatError(f"the weight has scales along {along}; {SCALES_RULE}")
+        if matrix.dtype == np.uint8:
+            matrix = _signed(matrix)
+            zero_points = _signed(
+                values.integers(zero_points, "zero_points", np.uint8, FormatError)
+            )
+        return state_from_dense(matrix, self.scales, zero_points, bias, block, **defaults)
+
+
+SCALES_RULE = "it must have one scale, or one per output channel"
+
+
+def _signed(array: Array) -> Array:
+    return np.asarray(np.bitwise_xor(array, WEIGHT_OFFSET, order="C")).view(np.int8)
+
+
+def pair_fields(side: str, pair: tuple[Any, Any] | None) -> dict[str, Any]:
+    return {f"{side}_scale": pair[0], f"{side}_zero_point": pair[1]} if pair else {}
