@@ -41,7 +41,9 @@ def convert(
     """Write a file's model in the format that OUT's extension names."""
     from sparse8 import formats
     from sparse8.formats.atomic import write_atomically
+    from sparse8_service.cli.paths import check_output
 
+    check_output(target, source)
     source_format, target_format = formats.format_of(source), formats.format_of(target)
     states = formats.read(source.read_bytes(), source_format, layer)
     data = formats.write(states, target_format)

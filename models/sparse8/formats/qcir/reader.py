@@ -1,0 +1,92 @@
+"""A QCIR graph as steps."""
+
+from functools import partial
+
+import numpy as np
+
+from sparse8 import values
+from sparse8.errors import FormatError, shown
+from sparse8.formats.graph import Graph, Role, Step
+from sparse8.formats.qcir.codec import Document, Node
+from sparse8.formats.qcir.tensors import Tensor
+from sparse8.formats.weights import Pair, Weights
+from sparse8.values import Array
+
+PACKAGE = "qti.aisw"
+_ROLES: dict[str, Role] = {
+    "Quantize": "enter",
+    "Dequantize": "recode",
+    "Convert": "recode",
+    "Relu": "relu",
+    "Gelu": "gelu",
+}
+_ZERO_POINT_SHIFTS = {"ufixed8": 0, "uint8": 0, "sfixed8": 128, "int8": 128}
+
+
+def graph_of(document: Document, prefix: str) -> Graph:
+    steps = [_step(node, document, prefix) for node in document.nodes]
+    inputs, outputs = (
+        [str(index) for index, tensor in enumerate(document.tensors) if tensor.role == role]
+        for role in ("write", "read")
+    )
+    return Graph(steps, inputs, outputs, folds_relu=False)
+
+
+def _step(node: Node, document: Document, prefix: str) -> Step:
+    inputs, outputs = list(map(str, node.inputs)), list(map(str, node.outputs))
+    step = Step("other", prefix + node.name, node.operator, inputs, outputs)
+    if node.package != PACKAGE or not inputs or len(outputs) != 1:
+        return step
+    source, *constants = (document.tensors[index] for index in node.inputs)
+    step.takes = partial(_pair, source)
+    step.gives = partial(_pair, document.tensors[node.outputs[0]])
+    if not constants:
+        step.role = _ROLES.get(node.operator, "other")
+    elif node.operator == "FullyConnected" and len(constants) <= 2:
+        weight, *bias = constants
+        if len(weight.shape) == 2 and not weight.dtype.startswith("float"):
+            step.role, step.inputs, step.shape = "linear", inputs[:1], weight.shape
+            step.weights = partial(_weights, weight)
+            step.bias = partial(_bias, bias[0]) if bias else None
+    return step
+
+
+def _quantization(tensor: Tensor) -> tuple[Array, Array, int]:
+    """The scales, the zero points and their axis."""
+    encoding = tensor.encoding
+    if not encoding or "undefined" in (encoding.kind, encoding.definition) or not encoding.scales:
+        raise FormatError(f"tensor {shown(tensor.name)} is {tensor.dtype} but has no encoding")
+    if "axis" not in encoding.kind and len(encoding.scales) > 1:
+        raise FormatError(f"tensor {shown(tensor.name)} is {encoding.kind} but has several scales")
+    scales = values.scales(encoding.scales, f"{shown(tensor.name)} scales", FormatError)
+    return scales, -np.array(encoding.offsets or [0], np.int64), encoding.axis
+
+
+def _pair(tensor: Tensor) -> Pair | None:
+    if tensor.dtype == "float32":
+        return None
+    encoding = tensor.encoding
+    bits = encoding.bitwidth if encoding and encoding.has_bitwidth else 8
+    if tensor.dtype not in _ZERO_POINT_SHIFTS or bits != 8:
+        found = tensor.dtype if bits == 8 else f"{bits}-bit"
+        raise FormatError(
+            f"the activation {shown(tensor.name)} is {found}; it must be 8-bit or float32"
+        )
+    scales, zero_points, _ = _quantization(tensor)
+    if scales.size > 1:
+        raise FormatError(f"the activation {shown(tensor.name)} must have one scale, not several")
+    return float(scales[0]), int(zero_points[0]) + _ZERO_POINT_SHIFTS[tensor.dtype]
+
+
+def _weights(tensor: Tensor) -> Weights:
+    return Weights(tensor.to_array(), *_quantization(tensor))
+
+
+def _bias(tensor: Tensor) -> Array:
+    stored = tensor.to_array().ravel()
+    if stored.dtype.kind == "f":
+        return stored
+    scales, zero_points, _ = _quantization(tensor)
+    if scales.size not in (1, stored.size):
+        raise FormatError(f"the bias has {scales.size} scales; it must have 1 or {stored.size}")
+    return np.asarray((stored.astype(np.float64) - zero_points) * scales)
