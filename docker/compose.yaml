@@ -58,7 +58,12 @@ services:
   bucket:
     image: *seaweedfs
     entrypoint: [sh, -c]
-    command: ["echo s3.bucket.create -name models | weed shell -master=127.0.0.1:9333"]
+    command:
+      # The shell's exit status does not say whether the bucket was made.
+      - >-
+        for try in $$(seq 60); do
+        printf 's3.bucket.create -name models\ns3.bucket.list\n'
+        | weed shell -master=127.0.0.1:9333 | grep 'models.*size' && exit; sleep 1; done; exit 1
     network_mode: service:s3
     depends_on:
       s3: {condition: service_healthy}

@@ -26,7 +26,7 @@ def adapted(name, changes):
     return text
 
 
-SERVICES = yaml.safe_load(adapted("compose.yaml", {"//s3:": "//127.0.0.1:"}))["services"]
+SERVICES = yaml.safe_load(adapted("compose.yaml", {"//s3:": "//127.0.0.1:", "$$": "$"}))["services"]
 SECRETS = {
     "SPARSE8_API_KEY": API_KEY,
     "SPARSE8_INFER_KEY": INFER_KEY,
