@@ -70,9 +70,7 @@ class Graph:
 
     def contents(self) -> Contents:
         if not self._layers:
-            raise FormatError(
-                f"the graph holds no quantized linear layer. If it is a float model, {COMPRESS_HINT}"
-            )
+            raise FormatError(f"the graph holds no quantized linear layer; {COMPRESS_HINT}")
         order, obstacle = self._chain()
         names = {step: name for name, step in self._layers.items()}
         entries = {
