@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from sparse8 import Sparse8Error, formats
 from sparse8.formats import qcir
-from sparse8.formats.qcir.codec import ROOTS
+from sparse8.formats.qcir.codec import ROOTS, Document, Node, encode
 from sparse8.formats.qcir.tensors import DTYPES, KINDS, ROLES
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -70,6 +70,19 @@ def test_any_qcir_tensor_survives(root):
 
 def test_packed_nibbles_come_low_first():
     assert qcir.Tensor("w", (3,), "sfixed4", data=b"\x7d\x01").to_array().tolist() == [-3, 7, 1]
+
+
+def test_an_empty_weight_claims_no_memory():
+    pair = qcir.Encoding("scale_offset", (1,), (0,))
+    tensors = [
+        qcir.Tensor("x", (1, 1), "float32", "write"),
+        qcir.Tensor("w", (2**32 - 1, 0), "sfixed8", encoding=pair),
+        qcir.Tensor("b", (1,), "float32", data=bytes(4)),
+        qcir.Tensor("y", (1, 1), "float32", "read"),
+    ]
+    node = Node("fc", "qti.aisw", "FullyConnected", [0, 1, 2], [3])
+    with pytest.raises(Sparse8Error, match="weight has shape"):
+        formats.read(encode(Document("g", [node], tensors), "context"), "qcir")
 
 
 def test_limits_are_named():

@@ -159,7 +159,8 @@ class Graph:
         if self._folds_relu and output and output[1] == 0:
             fields.setdefault("activation", "relu")
         if bias is not None:
-            bias = np.repeat(bias, weights.matrix.shape[0]) if bias.size == 1 else bias.ravel()
+            # A view, since an empty weight may claim any number of rows.
+            bias = np.broadcast_to(bias, len(weights.matrix)) if bias.size == 1 else bias
         return weights.to_state(bias, **fields, **pair_fields("output", output))
 
 

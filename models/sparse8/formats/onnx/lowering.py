@@ -44,7 +44,7 @@ class Lowering:
             return partial(constants.pair, *operands(node, first + 2)[first:])
 
         match node.op_type:
-            case "QuantizeLinear":
+            case "QuantizeLinear" if rest[1] or not attribute(node, "output_dtype", "i", 0):
                 return unary(role="recode", gives=pair(1))
             case "DequantizeLinear":
                 return unary(role="recode", takes=pair(1))
