@@ -37,10 +37,12 @@ def _burst(call, repeats):
     return (perf_counter() - start) / repeats
 
 
-#: The fastest 8-bit dot product of each path. AVX2's saturates, so no exact kernel can use it.
+#: The fastest 8-bit dot product of each path. Without VNNI it saturates, so we can't use it.
 PEAK_INSTRUCTIONS = {
     "avx512vnni": "vpdpbusd %zmm14, %zmm15, %zmm{0}",
     "avxvnni": "$(vex$) vpdpbusd %ymm14, %ymm15, %ymm{0}",
+    "avx512": "vpmaddubsw %zmm14, %zmm15, %zmm13; vpmaddwd %zmm14, %zmm13, %zmm13; "
+    "vpaddd %zmm13, %zmm{0}, %zmm{0}",
     "avx2": "vpmaddubsw %ymm14, %ymm15, %ymm13; vpmaddwd %ymm14, %ymm13, %ymm13; "
     "vpaddd %ymm13, %ymm{0}, %ymm{0}",
     "neon": "sdot v{0}.4s, v14.16b, v15.16b",

@@ -65,7 +65,13 @@ def http(packed):
 
 def test_the_server_runs_the_best_path_that_this_cpu_has(http):
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    paths = {"avx512_vnni": "avx512vnni", "avx_vnni": "avxvnni", "avx2": "avx2", "asimddp": "neon"}
+    paths = {
+        "avx512_vnni": "avx512vnni",
+        "avx_vnni": "avxvnni",
+        "avx512bw": "avx512",
+        "avx2": "avx2",
+        "asimddp": "neon",
+    }
     best = next((path for flag, path in paths.items() if flag in flags), "portable")
     assert http.get("/v2").json()["isa"] == best
 

@@ -10,7 +10,7 @@ import sys
 
 from sparse8.kernels.isa import PATHS, baseline_environment
 
-_VECTOR_PATHS = {"x86_64": ("avx512vnni", "avxvnni", "avx2"), "aarch64": ("neon",)}
+_VECTOR_PATHS = {"x86_64": ("avx512vnni", "avxvnni", "avx512", "avx2"), "aarch64": ("neon",)}
 
 
 def prebuild(directory: str) -> None:

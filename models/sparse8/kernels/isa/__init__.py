@@ -11,7 +11,7 @@ from sparse8.kernels.isa.path import CpuPath
 #: Fastest first.
 PATHS = {
     path.name: path
-    for path in (x86.AVX512_VNNI, x86.AVX_VNNI, x86.AVX2, arm.NEON, portable.PORTABLE)
+    for path in (x86.AVX512_VNNI, x86.AVX_VNNI, x86.AVX512, x86.AVX2, arm.NEON, portable.PORTABLE)
 }
 
 

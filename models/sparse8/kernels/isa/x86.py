@@ -1,4 +1,6 @@
-"""AVX-512 VNNI, AVX-VNNI and AVX2."""
+"""AVX-512 and AVX2, each with and without VNNI."""
+
+from dataclasses import replace
 
 from llvmlite import ir
 
@@ -8,6 +10,11 @@ from sparse8.kernels.isa.path import Builder, CpuPath, Value
 
 X86_64_V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 X86_64_V4 = (*X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+#: `vpmaddubsw` and `vpmaddwd`, by the bytes in a register.
+_MULTIPLY_ADD = {
+    32: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    64: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+}
 
 
 def _dot_vnni(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
@@ -16,7 +23,7 @@ def _dot_vnni(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
     return llvm.call(builder, name, sums.type, sums, x, weights)
 
 
-def _dot_avx2(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
+def _dot_by_pairs(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
     """`vpmaddubsw` saturates on uint8 x int8, but never on |weight| x int8.
 
     So the weight's sign moves to x. Negating -128 would overflow, hence ~x, which is -x - 1;
@@ -24,12 +31,12 @@ def _dot_avx2(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
     """
     x, weights = llvm.view(builder, x, I8), llvm.view(builder, weights, I8)
     negative = builder.sext(builder.icmp_signed("<", weights, weights.type(None)), weights.type)
-    magnitudes = llvm.call(builder, "llvm.abs.v32i8", weights.type, weights, ir.IntType(1)(0))
-    words = ir.VectorType(I16, 16)
-    signed = builder.xor(x, negative)
-    pairs = llvm.call(builder, "llvm.x86.avx2.pmadd.ub.sw", words, magnitudes, signed)
-    quads = llvm.call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, llvm.filled(words, 1))
-    return builder.add(sums, quads)
+    size = weights.type.count
+    magnitudes = llvm.call(builder, f"llvm.abs.v{size}i8", weights.type, weights, ir.IntType(1)(0))
+    words = ir.VectorType(I16, size // 2)
+    add_bytes, add_words = _MULTIPLY_ADD[size]
+    pairs = llvm.call(builder, add_bytes, words, magnitudes, builder.xor(x, negative))
+    return builder.add(sums, llvm.call(builder, add_words, sums.type, pairs, llvm.filled(words, 1)))
 
 
 def _pick_of_32(builder: Builder, address: Value, indices: Value) -> Value:
@@ -75,13 +82,26 @@ AVX_VNNI = CpuPath(
     signed_input=False,
 )
 
+AVX512 = replace(
+    AVX512_VNNI,
+    name="avx512",
+    features=X86_64_V4,
+    dot=_dot_by_pairs,
+    signed_input=True,
+    complements_input=True,
+    panel_bytes=24 * 1024,
+    dot_cycles=2.0,
+    weight_cycles=1.3,
+    pick_cycles=1.0,
+)
+
 AVX2 = CpuPath(
     name="avx2",
     baseline="x86-64-v3",
     features=X86_64_V3,
     lanes=8,
     streams=2,
-    dot=_dot_avx2,
+    dot=_dot_by_pairs,
     pick=_pick_of_8,
     window=8,
     complements_input=True,
