@@ -6,7 +6,7 @@ Totals build up as `[channel][row]` in the scratch memory after the sums, and ar
 import numpy as np
 
 from sparse8.kernels.isa.lanes import dot, interleave, transpose, zeros
-from sparse8.kernels.isa.memory import Bytes, Ints, retyped
+from sparse8.kernels.isa.memory import Bytes, Ints, retyped, settled
 from sparse8.kernels.isa.vector import broadcast, load, registers, store
 from sparse8.kernels.jit import Stage, inlined
 from sparse8.kernels.panel_layout import RUN_HEAD, steps_of
@@ -48,6 +48,8 @@ def _grouped(tile: int) -> Stage:
                 for stream in range(STREAMS):
                     weight = broadcast(weights[step * STREAMS + stream], LANES)
                     x = retyped(chunk + columns[step * STREAMS + stream] * width, np.int32)
+                    if width > 2:
+                        x = settled(x)
                     for part in range(width):
                         at = stream * width + part
                         totals[at] = dot(totals[at], load(x + part * LANES, LANES), weight)

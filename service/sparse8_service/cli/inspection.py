@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from rich import box
 from rich.console import Console
 from rich.panel import Panel
-from rich.table import Table
 from rich.text import Text
 
 from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
@@ -18,6 +16,7 @@ from sparse8.formats.contents import Contents
 from sparse8.formats.limits import DEFAULT_LIMITS
 from sparse8.state import LayerState
 from sparse8.values import Array
+from sparse8_service.cli.terminal import print_table, printable, say
 
 _COLUMNS = ("layer", "out x in", "block", "sparsity", "weights", "input", "output", "then")
 _SHADES = np.array(list(" ░▒▓█"))
@@ -37,22 +36,12 @@ def describe(contents: Contents, names: Sequence[str] | None) -> dict[str, Layer
     if not layers:
         raise FormatError(f"none of the file's layers can run; {refusals[0]}")
 
-    table = Table(*_COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.collapse_padding = True
-    for name, state in layers.items():
-        table.add_row(Text(_printable(name)), *_cells(state))
-    # A name is there to be copied, so the table keeps its full width on any terminal.
-    console = Console(width=10_000, markup=False, highlight=False, emoji=False)
-    console.print(table)
+    print_table(_COLUMNS, ((name, *_cells(state)) for name, state in layers.items()))
     for refusal in refusals:
-        console.print(f"Can't run {_printable(refusal)}")
+        say(f"Can't run {refusal}")
     if contents.obstacle and not names:
-        console.print(f"Pick layers with --layer: {_printable(contents.obstacle)}.")
+        say(f"Pick layers with --layer: {contents.obstacle}.")
     return layers
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def _cells(state: LayerState) -> tuple[str, ...]:
@@ -93,7 +82,7 @@ def print_plot(layers: Mapping[str, LayerState]) -> None:
     for name, state in layers.items():
         # Rounding up keeps a blank for cells with no block at all.
         levels = np.ceil(density(state, (24, max(1, min(console.width - 2, 96)))) * 4).astype(int)
-        console.print(Text(f"\n{_printable(name)}", "bold"), soft_wrap=True)
+        console.print(Text(f"\n{printable(name)}", "bold"), soft_wrap=True)
         console.print(Panel.fit(Text("\n".join(map("".join, shades[levels]))), padding=0))
     console.print(
         Text(f"Outputs run down, inputs across. {''.join(shades[1:])}: few blocks to all.")
@@ -107,14 +96,14 @@ def save_plot(layers: Mapping[str, LayerState], path: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ParameterError("an image needs matplotlib: pip install 'sparse8[plot]'") from None
+        raise ParameterError("an image needs matplotlib: pip install matplotlib") from None
 
     across = math.ceil(math.sqrt(len(layers)))
     down = math.ceil(len(layers) / across)
     figure = Figure((5 * across, 4 * down), layout="constrained")
     for position, (name, state) in enumerate(layers.items(), start=1):
         axes = figure.add_subplot(down, across, position, xlabel="input", ylabel="output")
-        axes.set_title(_printable(name), fontsize="medium", parse_math=False)
+        axes.set_title(printable(name), fontsize="medium", parse_math=False)
         extent = 0, state.in_features, state.out_features, 0
         picture = axes.imshow(
             density(state, (256, 256)), "Blues", aspect="auto", vmin=0, vmax=1, extent=extent

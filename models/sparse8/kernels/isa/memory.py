@@ -129,6 +129,13 @@ def line_up(site: Site, pointer: Argument) -> Value:
     return builder.gep(pointer.value, [gap])
 
 
+@primitive(like_first)
+def settled(site: Site, pointer: Argument) -> Value:
+    """The same address, computed once. On Intel, each load that adds an index costs a slot more."""
+    signature = ir.FunctionType(pointer.value.type, [pointer.value.type])
+    return site.builder.asm(signature, "", "=r,0", [pointer.value], False)
+
+
 @primitive(lambda dtype, _: Pointer(dtype.instance_type))
 def local(site: Site, dtype: Argument, count: Argument) -> Value:
     """A constant number of elements on the stack, not yet set."""
