@@ -64,8 +64,11 @@ def state_from_dense(
     scales, zero_points = np.broadcast_arrays(scales, zero_points)
 
     occupied = occupied_blocks(weight != zero_points[:, None], block)
-    kept = np.flatnonzero(occupied)
-    blocks = np.ascontiguousarray(as_blocks(weight, block)).reshape(occupied.size, -1)
+    # Masks over whole blocks, because int64 positions would outweigh the matrix.
+    blocks = np.ascontiguousarray(as_blocks(weight, block)).reshape(-1)
+    stored = blocks.view(f"V{block[0] * block[1]}")[occupied.ravel()].view(np.uint8)
+    stored ^= WEIGHT_OFFSET
+    columns = np.broadcast_to(np.arange(occupied.shape[1], dtype=np.int32), occupied.shape)
     fields = {
         "serialization_version": 2,
         "bias": bias,
@@ -75,8 +78,8 @@ def state_from_dense(
         "weight_zero_points": zero_points,
         "per_tensor": scales.size == 1,
         "row_block_indices": np.append(0, np.cumsum(np.count_nonzero(occupied, axis=1))),
-        "col_block_indices": kept % occupied.shape[1],
-        "weight_values": blocks.take(kept, axis=0).ravel().view(np.uint8) ^ WEIGHT_OFFSET,
+        "col_block_indices": columns[occupied],
+        "weight_values": stored,
         "out_features": channels,
         "in_features": weight.shape[1],
     }

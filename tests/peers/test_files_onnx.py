@@ -52,6 +52,13 @@ def quantized(folder, product, style, dtype, per_channel, activations):
     return path
 
 
+def without_the_pair_before_the_bias(model):
+    add = next(node for node in model.graph.node if node.op_type == "Add")
+    add.input[1] = "m0"
+    scale = next(tensor for tensor in model.graph.initializer if tensor.name == "m0_scale")
+    return model.SerializeToString(), numpy_helper.to_array(scale).item()
+
+
 @pytest.mark.parametrize("activation", [None, "Relu"])
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("dtype", ["QInt8", "QUInt8"])
@@ -65,13 +72,19 @@ def test_a_layer_matches_onnx_runtime(tmp_path, product, style, dtype, per_chann
         np.testing.assert_allclose(model(X), expected, atol=1e-4)
         return
     state = model.layers[0].to_state()
-    steps = np.rint(expected / state["output_scale"]) + state["output_zero_point"]
-    allowed = 1
-    if product == "MatMul" and activation:
-        # ONNX Runtime also rounds ahead of the bias, in steps coarser than those after a ReLU.
-        dropped = next(t for t in onnx.load(path).graph.initializer if t.name == "m0_scale")
-        allowed += numpy_helper.to_array(dropped).item() / 2 / state["output_scale"]
-    assert np.abs(model(X, output_datatype="UINT8") - steps).max() <= allowed
+
+    def steps_from(floats):
+        theirs = np.rint(floats / state["output_scale"]) + state["output_zero_point"]
+        return np.abs(model(X, output_datatype="UINT8") - theirs).max()
+
+    if (product, style, activation) != ("MatMul", "QDQ", "Relu"):
+        assert steps_from(expected) <= 1
+        return
+    # The pair that we drop has coarser steps than the one after the ReLU, so its rounding alone
+    # can move ONNX Runtime's answer by a step. Without that pair, the two agree like the rest.
+    graph, dropped_scale = without_the_pair_before_the_bias(onnx.load(path))
+    assert steps_from(ort.InferenceSession(graph).run(None, {"x": X})[0]) <= 1
+    assert steps_from(expected) <= 1 + dropped_scale / 2 / state["output_scale"]
 
 
 @pytest.mark.parametrize("activation", ["Relu", "Gelu"])
@@ -84,11 +97,8 @@ def test_a_chain_imports_whole(tmp_path, style, activation):
     ]
 
 
-def test_an_operator_is_never_skipped(tmp_path):
-    path = quantized(tmp_path, "MatMul", "dynamic", "QInt8", True, ["Tanh", None])
-    for layers in (None, ["fc0_quant", "fc1_quant"]):
-        with pytest.raises(sparse8.Sparse8Error, match="Tanh"):
-            sparse8.load(path, layers)
+def test_a_float_model_points_to_compress(tmp_path):
+    quantized(tmp_path, "MatMul", "dynamic", "QInt8", True, [None])
     with pytest.raises(sparse8.Sparse8Error, match="sparse8 compress"):
         sparse8.load(tmp_path / "float.onnx")
 

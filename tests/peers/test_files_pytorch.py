@@ -3,8 +3,10 @@ import pytest
 import torch
 import torch.ao.quantization as tq
 from torch import nn
+from torch.ao.nn.sparse import quantized as sparse
 
 import sparse8
+from tests.layers import assert_same
 
 X = torch.randn(20, 16, generator=torch.Generator().manual_seed(0))
 ROUTES = {
@@ -58,3 +60,32 @@ def test_a_sparse_layer_goes_there_and_back(tmp_path):
     back = torch.ScriptObject.__new__(torch.ScriptObject)
     back.__setstate__((state, packed.__getstate__()[1]))
     assert torch.equal(torch.ops.sparse.qlinear(x, back, 0.1, 128).int_repr(), expected)
+
+
+def sparse_module(kind, block, zero_point=0):
+    kept = torch.rand(8 // block[0], 16 // block[1]) < 0.5
+    weight = torch.randn(8, 16) * torch.kron(kept, torch.ones(block, dtype=torch.bool))
+    weight = torch.quantize_per_tensor(weight, 0.03, zero_point, torch.qint8)
+    module = kind(16, 8, *block)
+    module.set_weight_bias(weight, torch.randn(8), *block)
+    return module
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_static_sparse_module_matches_bit_for_bit(tmp_path, route):
+    module = sparse_module(sparse.Linear, (1, 4))
+    module.scale, module.zero_point = 0.1, 120
+    x = torch.quantize_per_tensor(X.clamp(-3, 3), 0.05, 63, torch.quint8)
+    ROUTES[route](module, tmp_path / "m.pt")
+    found = sparse8.load(tmp_path / "m.pt")(
+        x.int_repr().numpy(), input_scale=0.05, input_zero_point=63
+    )
+    assert_same(found, module(x).int_repr().numpy())
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_dynamic_sparse_module_matches(tmp_path, monkeypatch, route):
+    monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
+    module = sparse_module(sparse.dynamic.Linear, (1, 4), zero_point=5)
+    ROUTES[route](module, tmp_path / "m.pt")
+    assert_same(sparse8.load(tmp_path / "m.pt")(X.numpy()), module(X).numpy())

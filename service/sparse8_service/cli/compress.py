@@ -65,7 +65,7 @@ def compress(
     from sparse8.formats.floats import read_tensors
     from sparse8.pruning.checkpoint import find_layers
     from sparse8.pruning.study import Study
-    from sparse8_service.cli import compression, curves, paths
+    from sparse8_service.cli import compression, curves, images, paths
 
     values.choice(
         formats.format_of(output), "the output's format", formats.WRITABLE, ParameterError
@@ -73,7 +73,7 @@ def compress(
     paths.check_output(output, checkpoint, calibration, bias)
     if image:
         paths.check_output(image, checkpoint, calibration, bias)
-        curves.check_image(image)
+        images.check(image)
     own_bias, samples = (paths.read_array(path) if path else None for path in (bias, calibration))
     layers = find_layers(
         read_tensors(checkpoint), layer or [], activation or [], transposed, own_bias

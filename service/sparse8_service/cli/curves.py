@@ -1,14 +1,11 @@
 """`sparse8 compress --plot`: error and speed against sparsity."""
 
-import io
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from sparse8.errors import ParameterError, shown
-from sparse8.formats.atomic import write_atomically
 from sparse8.pruning.study import BATCHES, Study
+from sparse8_service.cli import images
 from sparse8_service.cli.terminal import print_table, say
 
 Point: TypeAlias = dict[str, Any]
@@ -48,18 +45,9 @@ def _bars(figures: Sequence[float], style: str) -> list[str]:
     return [f"{style.format(figure)} {'#' * round(figure / step)}" for figure in figures]
 
 
-def check_image(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ParameterError(f"the image is {shown(path.name)}; it must end in .png, .svg or .pdf")
-    if not find_spec("matplotlib"):
-        raise ParameterError("an image needs matplotlib: pip install 'sparse8[plot]'")
-
-
 def save(points: Sequence[Point], path: Path) -> None:
-    from matplotlib.figure import Figure
-
     percents = [100 * point["sparsity"] for point in points]
-    figure = Figure((9, 3.6), layout="constrained")
+    figure = images.new_figure(9, 3.6)
     error, speed = figure.subplots(1, 2)
     error.plot(percents, [point["error"] for point in points], "o-", color="tab:red")
     for batch in map(str, BATCHES):
@@ -69,6 +57,4 @@ def save(points: Sequence[Point], path: Path) -> None:
     for axes, label in (error, "relative error"), (speed, "speed-up over unpruned int8"):
         axes.set(xlabel="blocks removed (%)", ylabel=label, ylim=(0, None))
         axes.grid(alpha=0.3)
-    image = io.BytesIO()
-    figure.savefig(image, format=path.suffix.lower()[1:])
-    write_atomically(path, image.getvalue())
+    images.save(figure, path)

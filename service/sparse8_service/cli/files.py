@@ -21,10 +21,12 @@ def inspect(
 ) -> None:
     """List a file's layers: shapes, blocks, sparsity and quantization."""
     from sparse8 import formats
-    from sparse8_service.cli import inspection
+    from sparse8_service.cli import images, inspection
 
     if image and not plot:
         raise typer.BadParameter("inspect reads one file; a second names the image of --plot")
+    if image:
+        images.check(image)
     format = formats.format_of(file)
     layers = inspection.describe(formats.scan(file.read_bytes(), format), layer)
     if image:

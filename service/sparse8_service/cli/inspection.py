@@ -1,6 +1,5 @@
 """What `sparse8 inspect` shows: a table of layers, and a map of each one's blocks."""
 
-import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,17 +9,16 @@ from rich.console import Console
 from rich.panel import Panel
 from rich.text import Text
 
-from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
-from sparse8.formats.atomic import write_atomically
+from sparse8.errors import FormatError, Sparse8Error
 from sparse8.formats.contents import Contents
 from sparse8.formats.limits import DEFAULT_LIMITS
 from sparse8.state import LayerState
 from sparse8.values import Array
+from sparse8_service.cli import images
 from sparse8_service.cli.terminal import print_table, printable, say
 
 _COLUMNS = ("layer", "out x in", "block", "sparsity", "weights", "input", "output", "then")
 _SHADES = np.array(list(" ░▒▓█"))
-_IMAGE_TYPES = ("png", "svg", "pdf")
 
 
 def describe(contents: Contents, names: Sequence[str] | None) -> dict[str, LayerState]:
@@ -90,17 +88,9 @@ def print_plot(layers: Mapping[str, LayerState]) -> None:
 
 
 def save_plot(layers: Mapping[str, LayerState], path: Path) -> None:
-    kind = path.suffix.lower().removeprefix(".")
-    if kind not in _IMAGE_TYPES:
-        raise ParameterError(f"the image is {shown(path.name)}; it must end in .png, .svg or .pdf")
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ParameterError("an image needs matplotlib: pip install matplotlib") from None
-
     across = math.ceil(math.sqrt(len(layers)))
     down = math.ceil(len(layers) / across)
-    figure = Figure((5 * across, 4 * down), layout="constrained")
+    figure = images.new_figure(5 * across, 4 * down)
     for position, (name, state) in enumerate(layers.items(), start=1):
         axes = figure.add_subplot(down, across, position, xlabel="input", ylabel="output")
         axes.set_title(printable(name), fontsize="medium", parse_math=False)
@@ -109,6 +99,4 @@ def save_plot(layers: Mapping[str, LayerState], path: Path) -> None:
             density(state, (256, 256)), "Blues", aspect="auto", vmin=0, vmax=1, extent=extent
         )
     figure.colorbar(picture, ax=figure.axes, label="share of blocks present")
-    image = io.BytesIO()
-    figure.savefig(image, format=kind)
-    write_atomically(path, image.getvalue())
+    images.save(figure, path)
