@@ -6,7 +6,7 @@ import numpy as np
 
 from sparse8 import values
 from sparse8.errors import StateError, shown
-from sparse8.state import MAX_BLOCK_SIZE, WEIGHT_OFFSET, LayerState
+from sparse8.state import DEFAULT_FIELDS, MAX_BLOCK_SIZE, WEIGHT_OFFSET, LayerState
 from sparse8.values import Array
 
 
@@ -48,6 +48,8 @@ def state_from_dense(
     **defaults: Any,
 ) -> LayerState:
     """Keep the blocks of an int8 `[out, in]` matrix that are not all real zero."""
+    for name in defaults:
+        values.choice(name, "a keyword", DEFAULT_FIELDS, StateError)
     weight = values.integers(weight, "weight", np.int8, StateError)
     if weight.ndim != 2 or not weight.size:
         raise StateError(

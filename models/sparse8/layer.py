@@ -8,6 +8,7 @@ import numpy as np
 from sparse8 import quantization, values
 from sparse8.dense import state_from_dense
 from sparse8.errors import TensorError
+from sparse8.frozen import Frozen
 from sparse8.kernels import floats, records
 from sparse8.kernels.packed import FLIP_INT8, FLIP_UINT8, PackedLayer
 from sparse8.parameters import Defaults, Resolver, Step
@@ -15,7 +16,7 @@ from sparse8.state import WEIGHT_OFFSET, LayerState
 from sparse8.values import Array
 
 
-class SparseLinear:
+class SparseLinear(Frozen):
     """`x @ weight.T + bias` for pruned int8 weights, packed once. Threads may share one."""
 
     def __init__(self, state: Any) -> None:
@@ -25,7 +26,7 @@ class SparseLinear:
         self.defaults = Defaults.of(state)
         self._grid, self._row_shape = state.grid, (state.out_features,)
         self._per_tensor, self._has_bias = state.per_tensor, state.bias is not None
-        self._zero_points = state.weight_zero_points.copy()
+        self._zero_points: Array = state.weight_zero_points.copy()
         self._resolver = Resolver([self.defaults])
         self._packed = PackedLayer(state)
 

@@ -7,16 +7,19 @@ from typing import Any
 
 from sparse8 import values
 from sparse8.errors import Sparse8Error, StateError, TensorError, shown
+from sparse8.frozen import Frozen
 from sparse8.layer import SparseLinear
 from sparse8.parameters import Plan, Resolver
 from sparse8.state import check_chain
 from sparse8.values import Array
 
 
-class Model:
+class Model(Frozen):
     """One or more layers, each feeding the next."""
 
     def __init__(self, layers: Iterable[SparseLinear]) -> None:
+        if not isinstance(layers, Iterable):
+            raise StateError(f"layers is {shown(layers)}; it must be a list of SparseLinear")
         self.layers = tuple(layers)
         for index, layer in enumerate(self.layers):
             if not isinstance(layer, SparseLinear):

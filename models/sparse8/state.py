@@ -271,6 +271,7 @@ class LayerState(BaseModel):
 
 
 PYTORCH_FIELDS = tuple(LayerState.model_fields)[:12]
+DEFAULT_FIELDS = tuple(LayerState.model_fields)[12:]
 
 
 def _explain(error: Any) -> str:

@@ -39,13 +39,18 @@ def numbers(value: Any, field: str, error: Raises) -> Array:
             for kind in kinds:
                 if issubclass(kind, bool | np.bool_ | str | bytes):
                     raise TypeError(f"it holds a {kind.__name__}")
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-    except (TypeError, ValueError, OverflowError) as cause:
+        array = np.asarray(_from_pytorch(value) if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as cause:
         raise error(f"{field} is {shown(value)}; it must hold only numbers ({cause})") from None
     if array.dtype.kind not in "iuf":
         found = f"of type {array.dtype}" if isinstance(value, np.ndarray) else shown(value)
         raise error(f"{field} is {found}; it must hold only integers or floats")
     return array
+
+
+def _from_pytorch(tensor: Any) -> Any:
+    # NumPy has no bfloat16, and float32 holds it exactly.
+    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).detach()
 
 
 def _kinds_in(items: Sequence[Any]) -> set[type]:

@@ -45,6 +45,17 @@ def test_layers_are_picked_in_order_and_their_widths_are_checked(tmp_path):
         sparse8.load(path, ["fc"])
 
 
+def test_a_pick_may_state_its_activation():
+    picked = formats.read(STORED, "safetensors", ["0:none", "1:gelu"])
+    assert [state.activation for state in picked] == ["none", "gelu"]
+
+
+@pytest.mark.parametrize("layers", [[], 1, [0], ["0:tanh"]])
+def test_a_bad_pick_is_refused(layers):
+    with pytest.raises(Sparse8Error, match=r"^layers? is"):
+        formats.read(STORED, "safetensors", layers)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_as_windows_saves_it(encoding):
     text = formats.write(CHAIN, "json").decode().replace(":16,", ":16.0,\r\n")

@@ -85,3 +85,17 @@ def test_merged_calls_equal_solo_calls_and_keep_their_errors(first):
     assert isinstance(error, Sparse8Error)
     for merged, expected in zip(results, solo, strict=True):
         assert_same(merged, expected)
+
+
+def test_a_layer_and_a_model_cannot_be_changed():
+    layer = SparseLinear.from_state(random_state(4, 8))
+    for frozen in (layer, Model([layer])):
+        with pytest.raises(AttributeError, match="in_features can't be changed"):
+            frozen.in_features = 4
+
+
+def test_a_model_takes_a_list_and_from_dense_only_defaults():
+    with pytest.raises(Sparse8Error, match="must be a list"):
+        Model(SparseLinear.from_dense([[1]], 1.0))
+    with pytest.raises(Sparse8Error, match=r"'per_tensor'.*input_scale"):
+        SparseLinear.from_dense([[1]], 1.0, per_tensor=False)

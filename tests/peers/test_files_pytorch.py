@@ -1,9 +1,12 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 import torch.ao.quantization as tq
 from torch import nn
 from torch.ao.nn.sparse import quantized as sparse
+from torch.ao.quantization import quantize_fx
 
 import sparse8
 from tests.layers import assert_same
@@ -42,6 +45,79 @@ def test_a_dynamic_sequential_is_picked_with_its_relu(tmp_path):
         sparse8.load(tmp_path / "m.pt")
     found = sparse8.load(tmp_path / "m.pt", ["0", "2"])(X.numpy(), reduce_range=True)
     np.testing.assert_allclose(found, net(X).numpy(), atol=1e-5)
+
+
+def calibrated(net):
+    net.eval().qconfig = tq.get_default_qconfig("fbgemm")
+    for module in net.modules():
+        if isinstance(module, nn.GELU):
+            module.qconfig = None
+    tq.prepare(net, inplace=True)(X)
+    return tq.convert(net)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_module_between_two_layers_is_never_skipped(tmp_path, route):
+    net = tq.quantize_dynamic(nn.Sequential(nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 4)))
+    ROUTES[route](net, tmp_path / "m.pt")
+    with pytest.raises(sparse8.Sparse8Error, match=r"the module '1'.* between it and '2'"):
+        sparse8.load(tmp_path / "m.pt", ["0", "2"])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_stated_gelu_between_two_pairs(tmp_path, route):
+    stage = [tq.QuantStub(), nn.Linear(16, 16), tq.DeQuantStub()]
+    net = calibrated(nn.Sequential(*stage, nn.GELU(), *copy.deepcopy(stage)))
+    ROUTES[route](net, tmp_path / "m.pt")
+    first, second = sparse8.load(tmp_path / "m.pt", ["1:gelu", "5"]).layers
+    assert (first.defaults.activation, first.defaults.output_scale) == ("gelu", None)
+    assert second.defaults.input_scale == net[4].scale.item()
+    found = sparse8.Model([first, second])(net[0](X).int_repr().numpy()).astype(int)
+    assert np.abs(found - net[:6](X).int_repr().numpy()).max() <= 2  # one step a layer
+
+
+class Declared(nn.Module):
+    """Runs `quant` and then its layers, in whatever order they are declared."""
+
+    def __init__(self, *names):
+        super().__init__()
+        self.layers = sorted(set(names) - {"quant"})
+        for name in names:
+            self.add_module(name, tq.QuantStub() if name == "quant" else nn.Linear(16, 16))
+
+    def forward(self, x):
+        for name in ("quant", *self.layers):
+            x = getattr(self, name)(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("names", "fed"), [(("a", "quant"), "a"), (("quant", "a", "b"), "a"), (("a", "quant", "b"), "")]
+)
+def test_a_quantize_gives_its_pair_to_no_layer_that_it_does_not_feed(tmp_path, names, fed):
+    net = calibrated(Declared(*names))
+    torch.save(net.state_dict(), tmp_path / "m.pt")
+    for name in net.layers:
+        (layer,) = sparse8.load(tmp_path / "m.pt", [name]).layers
+        assert layer.defaults.input_scale == (net.quant.scale.item() if name == fed else None)
+
+
+def test_an_fx_state_dict_in_a_checkpoint_keeps_its_pairs(tmp_path):
+    mapping = tq.get_default_qconfig_mapping("fbgemm")
+    observed = quantize_fx.prepare_fx(nn.Sequential(nn.Linear(16, 8)).eval(), mapping, (X,))
+    observed(X)
+    net = quantize_fx.convert_fx(observed)
+    torch.save({"epoch": 3, "model": net.state_dict()}, tmp_path / "m.pt")
+    model = sparse8.load(tmp_path / "m.pt", ["model.0"])
+    _, _, scale, zero_point, _ = model.layers[0].defaults
+    found = sparse8.dequantize(model(X.numpy(), output_datatype="UINT8"), scale, zero_point)
+    assert model.layers[0].defaults.input_scale == net.state_dict()["0_input_scale_0"].item()
+    np.testing.assert_allclose(found, net(X).numpy(), atol=1.01 * scale)
+
+
+def test_bfloat16_tensors_serve_as_weights_and_input():
+    weight, x = torch.randn(8, 16).bfloat16().requires_grad_(), X.bfloat16()
+    assert_same(sparse8.compress(weight)(x), sparse8.compress(weight.float())(x.float()))
 
 
 def test_a_sparse_layer_goes_there_and_back(tmp_path):

@@ -36,6 +36,26 @@ def test_biases_tell_the_layout_even_of_a_square_layer(name, transposed, ending)
     np.testing.assert_array_equal(layer.weight, checkpoint()[f"{name}.weight"])
 
 
+def test_a_head_does_not_take_the_layout_of_the_body():
+    (layer,) = find_layers(checkpoint(True) | {"score.weight": float_layer(2, 8)[0]}, ["score"])
+    assert layer.weight.shape == (2, 8)
+
+
+def test_masks_of_the_weight_and_the_bias_are_applied():
+    weight, bias = float_layer(8, 4)
+    masked = {"fc.weight_orig": weight, "fc.weight_mask": np.tri(8, 4, dtype="f4")}
+    masked |= {"fc.bias_orig": bias, "fc.bias_mask": np.arange(8, dtype="f4") % 2}
+    (layer,) = find_layers(masked, [])
+    np.testing.assert_array_equal(layer.weight, np.tril(weight))
+    np.testing.assert_array_equal(layer.bias, bias * masked["fc.bias_mask"])
+
+
+@pytest.mark.parametrize("names", [[], ["fc"]])
+def test_a_parametrized_weight_is_refused(names):
+    with pytest.raises(Sparse8Error, match="squash_mask"):
+        find_layers({"fc.parametrizations.weight.original": float_layer(8, 4)[0]}, names)
+
+
 def test_a_lone_matrix_needs_no_name_and_takes_the_given_layout_and_bias():
     weight, bias = float_layer(8, 8)
     (layer,) = find_layers({"w": weight, "norm": bias * 2}, [], transposed=True, bias=bias)

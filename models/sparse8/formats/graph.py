@@ -120,7 +120,7 @@ class Graph:
             tensor = step.outputs[0]
         return order, None if len(order) == len(self._layers) else "some layers feed no output"
 
-    def _decode_before(self, layer: Step, following: str) -> LayerState:
+    def _decode_before(self, layer: Step, following: str, is_stated: bool) -> LayerState:
         """If the layer feeds `following`, all that lies between must be run or refused."""
         target = self._layers.get(following)
         pending: list[tuple[Step, Step | None]] = [(self._tail(layer)[-1], None)]
@@ -129,7 +129,7 @@ class Graph:
             step, blocker = pending.pop()
             for user in (user for tensor in step.outputs for user in self._users.get(tensor, ())):
                 if user is target:
-                    if blocker:
+                    if blocker and not is_stated:
                         raise cannot_chain(following, blocker.label)
                     feeds = True
                 elif user.role != "linear" and user not in seen:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from sparse8.pruning.floats import FloatLayer
 from sparse8.values import Array
 
 WEIGHT_ENDINGS = ("weight", "kernel", "weight_orig")
+PARAMETRIZED = "parametrizations.weight.original"
 MOST_LISTED = 8
 
 
@@ -31,7 +32,7 @@ def find_layers(
         raise ParameterError(f"a bias is given for {len(keys)} layers; it can go with only one")
     layers = []
     for key, activation in zip(keys, _one_each(activations, len(keys)), strict=True):
-        weight, own_bias = _weight(tensors, key), _bias(tensors, key) if bias is None else bias
+        weight, own_bias = _in_use(tensors, key), _bias(tensors, key) if bias is None else bias
         flip = transposed
         if flip is None:
             flip = _layout_by_bias(weight, own_bias)
@@ -55,7 +56,7 @@ def _layer_name(key: str) -> str:
 
 def _weight_key(tensors: Mapping[str, Array], name: str) -> str:
     """A layer is named in full, or by the end of its dotted name where only one ends so."""
-    spellings = [*(f"{name}.{ending}" for ending in WEIGHT_ENDINGS), name]
+    spellings = [*(f"{name}.{ending}" for ending in (*WEIGHT_ENDINGS, PARAMETRIZED)), name]
     endings = tuple(f".{spelling}" for spelling in spellings)
     keys = [key for key in spellings if key in tensors][:1]
     keys = keys or [key for key in tensors if key.endswith(endings)]
@@ -81,7 +82,7 @@ def _near_matches(name: str, known: Sequence[str]) -> list[str]:
 
 
 def _only_matrix(tensors: Mapping[str, Array]) -> str:
-    matrices = [key for key in tensors if tensors[key].ndim == 2]
+    matrices = [key for key in tensors if not key.endswith("mask") and tensors[key].ndim == 2]
     if not matrices:
         raise FormatError("the file holds no float matrix, so it has no linear layer to compress")
     if len(matrices) > 1:
@@ -95,22 +96,27 @@ def _listed(keys: Iterable[str]) -> str:
     return (", ".join(names[:MOST_LISTED]) or "no float tensors") + more
 
 
-def _weight(tensors: Mapping[str, Array], key: str) -> Array:
-    """`torch.nn.utils.prune` saves the weights unpruned, beside their mask."""
-    weight = tensors[key]
-    if not key.endswith("weight_orig"):
-        return weight
+def _in_use(tensors: Mapping[str, Array], key: str) -> Array:
+    """`torch.nn.utils.prune` saves a weight or a bias unpruned, beside its mask."""
+    if key.endswith(PARAMETRIZED):
+        raise FormatError(
+            f"{shown(key)} is not the weight that the model uses; before saving, call the "
+            "sparsifier's squash_mask(), or torch.nn.utils.parametrize.remove_parametrizations"
+        )
+    tensor = tensors[key]
+    if not key.endswith(("weight_orig", "bias_orig")):
+        return tensor
     mask_key = key.removesuffix("orig") + "mask"
     mask = tensors.get(mask_key)
-    if mask is None or mask.shape != weight.shape:
+    if mask is None or mask.shape != tensor.shape:
         raise FormatError(f"{shown(key)} needs {shown(mask_key)}, of the same shape, beside it")
-    return np.asarray(weight * mask)
+    return np.asarray(tensor * mask)
 
 
 def _bias(tensors: Mapping[str, Array], key: str) -> Array | None:
-    for ending in WEIGHT_ENDINGS:
-        if key.endswith(ending):
-            return tensors.get(key.removesuffix(ending) + "bias")
+    for ending, bias in product(WEIGHT_ENDINGS, ("bias", "bias_orig")):
+        if key.endswith(ending) and (name := key.removesuffix(ending) + bias) in tensors:
+            return _in_use(tensors, name)
     return None
 
 
@@ -122,14 +128,22 @@ def _layout_by_bias(weight: Array, bias: Array | None) -> bool | None:
 
 
 def _layout_of_neighbours(tensors: Mapping[str, Array], key: str) -> bool:
-    """The layout of the nearest layer that shows its own, else `[out, in]`."""
-    places = {name: place for place, name in enumerate(sorted(tensors))}
+    """The layout of the nearest layer that shows its own, else `[out, in]`.
+
+    Only layers of the same top-level module count: a head need not be stored as its body is.
+    """
+    related = sorted(name for name in tensors if _top_module(name) == _top_module(key))
+    places = {name: place for place, name in enumerate(related)}
     for other in sorted(places, key=lambda name: abs(places[name] - places[key])):
         if (bias := _bias(tensors, other)) is not None:
             flip = _layout_by_bias(tensors[other], bias)
             if flip is not None:
                 return flip
     return False
+
+
+def _top_module(key: str) -> list[str]:
+    return _layer_name(key).split(".")[:-1][:1]
 
 
 def _one_each(activations: Sequence[str], layers: int) -> list[str]:

@@ -66,7 +66,7 @@ async def upload(
     request: Request,
     response: Response,
     format: Annotated[str, _format(formats.READABLE)] = "json",
-    layer: Annotated[list[str], Query(description="Picks and orders a file's layers.")] = [],  # noqa: B006
+    layer: Annotated[list[str], Query(description="In order: NAME, or NAME:relu.")] = [],  # noqa: B006
 ) -> schemas.Uploaded:
     """Store a new version. Once this is answered, it is durable and every replica serves it."""
     values.choice(format, "format", formats.READABLE, ParameterError)

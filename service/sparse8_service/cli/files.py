@@ -7,7 +7,11 @@ import typer
 
 Layers = Annotated[
     list[str] | None,
-    typer.Option("--layer", metavar="NAME", help="Pick a layer by name. Repeat to order several."),
+    typer.Option(
+        "--layer",
+        metavar="NAME",
+        help="NAME or NAME:relu. Repeat to order several.",
+    ),
 ]
 
 

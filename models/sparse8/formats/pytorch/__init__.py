@@ -1,7 +1,8 @@
 """PyTorch's `.pt` files, read without PyTorch. Nothing that a pickle names is imported or run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from sparse8.errors import FormatError
@@ -33,23 +34,39 @@ def scan(data: bytes, limits: Limits) -> Contents:
 
 
 def _contents(archive: Archive, modules: Sequence[Module]) -> Contents:
-    root = modules[0].attributes
     working = [m for m in modules if m.packed or not (m.class_name in _IDLE or _is_container(m))]
     positions = {m.path or "0": index for index, m in enumerate(working) if m.packed}
     if len(positions) < sum(bool(module.packed) for module in working):
         raise FormatError("two of the file's layers have the same path")
+    by_path, quantizers = {module.path: module for module in modules}, _quantizers(working)
 
-    def decode_before(layer: Layer, index: int, following: str) -> LayerState:
-        return _with_activation(layer, working[index : positions.get(following, 0) + 1], following)
+    def decode_before(layer: Layer, index: int, following: str, is_stated: bool) -> LayerState:
+        state, last = layer.decode(), positions[following]
+        if working[last] in quantizers:
+            # The tensor is quantized afresh, with the next layer's input pair.
+            state = state.replace(output_scale=None, output_zero_point=None)
+        return state if is_stated else _with_activation(state, working[index : last + 1])
 
     entries = {}
     for name, index in positions.items():
         module = working[index]
-        quantizes = index > 0 and _is_quantize(working[index - 1])
-        pair = pair_of(working[index - 1]) if quantizes else _fx_input_pair(root, module)
+        quantizer = quantizers.get(module)
+        pair = pair_of(quantizer) if quantizer else _fx_input_pair(by_path, module)
         layer = Layer(archive, module, module.packed or (), pair)
         entries[name] = Entry(layer.shape, layer.decode, partial(decode_before, layer, index))
     return Contents(entries, _obstacle(working))
+
+
+def _quantizers(modules: Sequence[Module]) -> dict[Module, Module]:
+    """The Quantize module that feeds each layer, where the file shows one."""
+    layers = [module for module in modules if module.packed]
+    quantizers = [module for module in modules if _is_quantize(module)]
+    is_alone = len(quantizers) == 1 and not quantizers[0].is_numbered
+    if is_alone and len(modules) == 2:
+        return {layers[0]: quantizers[0]}
+    # Wherever it is declared, a model's only Quantize runs first, so it feeds no later layer.
+    fed = set(layers[:1] if is_alone else layers)
+    return {m: before for before, m in pairwise(modules) if m in fed and _is_quantize(before)}
 
 
 def _is_container(module: Module) -> bool:
@@ -64,11 +81,15 @@ def _is_quantize(module: Module) -> bool:
     return shapes == {"scale": (1,), "zero_point": (1,)} and not module.packed
 
 
-def _fx_input_pair(root: dict[str, Any], module: Module) -> tuple[Any, Any] | None:
-    """FX graph mode has no Quantize module; it keeps the pair in the root."""
-    prefix = module.path.replace(".", "_")
-    names = f"{prefix}_input_scale_0", f"{prefix}_input_zero_point_0"
-    return (root[names[0]], root[names[1]]) if all(name in root for name in names) else None
+def _fx_input_pair(by_path: Mapping[str, Module], module: Module) -> tuple[Any, Any] | None:
+    """FX graph mode has no Quantize module; it keeps the pair in the graph's root."""
+    parts = module.path.split(".")
+    for depth in range(len(parts)):
+        root, prefix = by_path.get(".".join(parts[:depth])), "_".join(parts[depth:])
+        names = f"{prefix}_input_scale_0", f"{prefix}_input_zero_point_0"
+        if root and all(name in root.attributes for name in names):
+            return root.attributes[names[0]], root.attributes[names[1]]
+    return None
 
 
 def _obstacle(modules: Sequence[Module]) -> str | None:
@@ -84,18 +105,19 @@ def _obstacle(modules: Sequence[Module]) -> str | None:
     return f"besides its linear layer, the file has {besides}" if others else None
 
 
-def _with_activation(layer: Layer, span: Sequence[Module], following: str) -> LayerState:
-    """`span` runs from this layer to the next one picked. Only a Sequential's order is known."""
-    state, between = layer.decode(), span[1:-1]
-    in_turn = layer.module.sequence is not None and span and span[-1].sequence == span[0].sequence
-    if not in_turn or any(module.packed for module in between):
+def _with_activation(state: LayerState, span: Sequence[Module]) -> LayerState:
+    """`span` is the modules from this layer to the next one picked, as they are declared."""
+    if len(span) < 3 or any(module.packed for module in span[1:-1]):
         return state
+    first, *between, after = span
+    # Only a Sequential is known to run its modules in the order of their declaration.
+    in_turn = after.sequence is not None and after.sequence == first.sequence
     for module in between:
         if _is_quantize(module):
             continue
         activation = _activation(module)
-        if not activation or state.activation:
-            raise cannot_chain(following, module.label)
+        if not (activation and in_turn) or state.activation:
+            raise cannot_chain(after.path, module.label)
         state = state.replace(activation=activation)
     return state
 

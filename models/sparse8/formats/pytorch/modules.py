@@ -27,6 +27,11 @@ class Module:
         return self.kind.rpartition(".")[2]
 
     @property
+    def is_numbered(self) -> bool:
+        """As in a Sequential, which a state dict shows in no other way."""
+        return self.path.rpartition(".")[2].isdigit()
+
+    @property
     def label(self) -> str:
         return f"the module {shown(self.path)}" + (f" ({shown(self.class_name)})" * bool(self.kind))
 
