@@ -40,6 +40,8 @@ spec:
                 secretKeyRef: {name: sparse8, key: SPARSE8_STORE}
             - {name: SPARSE8_THREADS, value: "1"}
             - {name: SPARSE8_MAX_MEMORY, value: 1GiB}
+            - {name: SPARSE8_MAX_QUEUE_BYTES, value: 256MiB}
+            - {name: SPARSE8_MAX_INFER_JSON_BYTES, value: 16MiB}
           resources:
             requests: {cpu: "1", memory: 2Gi}
             limits: {memory: 4Gi}

@@ -35,6 +35,10 @@ class FormatError(Sparse8Error):
     code = "invalid_file"
 
 
+class LaterFormatError(FormatError):
+    """A file is from a later release of sparse8."""
+
+
 class LimitError(Sparse8Error):
     """Input is past a stated size limit."""
 

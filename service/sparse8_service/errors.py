@@ -1,6 +1,6 @@
 """The service's own errors, and the HTTP status of every error code."""
 
-from sparse8.errors import Sparse8Error, shown
+from sparse8.errors import LaterFormatError, Sparse8Error, shown
 
 
 class RequestError(Sparse8Error):
@@ -36,10 +36,10 @@ class DamagedModelError(Sparse8Error):
 
     @classmethod
     def of(cls, name: str, version: int, cause: Exception) -> "DamagedModelError":
-        return cls(
-            f"the stored file of version {version} of {shown(name)} is damaged ({cause}); "
-            "upload the model again, or delete this version"
-        )
+        file = f"the stored file of version {version} of {shown(name)}"
+        if isinstance(cause, LaterFormatError):
+            return cls(f"{file} is from a later release ({cause}); upgrade this server")
+        return cls(f"{file} is damaged ({cause}); upload the model again, or delete this version")
 
 
 class InternalError(Sparse8Error):

@@ -22,18 +22,19 @@ _NAME = re.compile(NAME_PATTERN)
 class Registry:
     def __init__(self, store: Store, max_memory: int) -> None:
         self._store = store
-        # Apart, so that uploads never hold up a load, nor either the renewal of a lease.
-        self._listings = Pool(16, "list")
+        # Apart, so that neither uploads nor listings of the whole store hold up a load.
+        self._listings = Pool(4, "list")
         self._reads = Pool(4, "read")
         self._writes = Pool(4, "write")
         self._loading: dict[tuple[str, int], asyncio.Task[Resident]] = {}
         self._damaged: set[tuple[str, int]] = set()
+        self._last_served: dict[str, int] = {}
         self.memory = Memory(max_memory)
-        self.catalog = Catalog(store, self._listings, self.memory.tidy)
+        self.catalog = Catalog(store, self.memory.tidy)
 
     def close(self) -> None:
-        for pool in (self._listings, self._reads, self._writes):
-            pool.close()
+        for each in (self._listings, self._reads, self._writes, self.catalog):
+            each.close()
 
     async def get(self, name: str, version: int | None) -> Resident:
         """The given version, or the highest live one, loaded if need be."""
@@ -42,7 +43,9 @@ class Registry:
         if resident is None:
             resident = await self._get_from_store(name, version, chosen)
         resident.used_at = monotonic()
-        if version is not None:
+        if version is None:
+            self._last_served[name] = resident.version
+        else:
             resident.pinned_at = resident.used_at
         return resident
 
@@ -85,6 +88,8 @@ class Registry:
     async def delete(self, name: str, version: int | None) -> None:
         check_name(name)
         if not await self._writes.run(self._store.delete, name, version):
+            if (await self._writes.run(self._store.listing, name)).deleted:
+                await self.settle()  # this may be the retry of a delete that is still settling
             raise _unknown(name, version)
         with suppress(StoreError):
             await self.catalog.refresh(name)
@@ -96,7 +101,9 @@ class Registry:
 
     async def _get_from_store(self, name: str, version: int | None, chosen: int) -> Resident:
         if self.catalog.is_lost(name):
-            if version is None and (loaded := self.memory.versions(name)):
+            # What is loaded keeps serving, but an outage never brings a replaced version back.
+            loaded = self.memory.versions(name)
+            if version is None and max(loaded, default=0) >= self._last_served.get(name, 1):
                 return loaded[max(loaded)]
             await self.catalog.refresh(name)  # this fails much sooner than a transfer
         key = name, chosen

@@ -49,6 +49,7 @@ class Service:
         self._pool = Pool(max(2, os.cpu_count() or 1), "call")
         self._converters = Pool(settings.max_uploads, "convert")
         self._decoders = Pool(2, "decode")
+        self._children = Pool(2, "child")  # apart, because each waits for seconds
         self._scheduler = Scheduler(self._pool, self.metrics)
 
     @asynccontextmanager
@@ -58,7 +59,7 @@ class Service:
             set_num_threads(self.settings.threads)
         log(logging.INFO, "preparing kernels", isa=kernels.ISA.name, store=self.settings.store)
         await self._pool.run(kernels.warm_up)
-        if self.settings.example:
+        if self.settings.example and not await self.registry.catalog.live(example.NAME):
             stored = await self.convert(orjson.dumps(example.STATE), "json", None)
             await self.registry.publish(example.NAME, stored)
         renewals = asyncio.create_task(self.registry.catalog.keep_fresh())
@@ -67,7 +68,7 @@ class Service:
         finally:
             renewals.cancel()
             self.registry.close()
-            for pool in (self._pool, self._converters, self._decoders):
+            for pool in (self._pool, self._converters, self._decoders, self._children):
                 pool.close()
 
     async def infer(
@@ -83,7 +84,7 @@ class Service:
         elif _parses_quickly(body, json_length):
             request, x = await self._decoders.run(decode, *encoded)
         else:
-            request, x = await self._decoders.run(run_in_child, decode, *encoded)
+            request, x = await self._children.run(run_in_child, decode, *encoded)
 
         plan = model.plan(x.dtype, **request.parameters)
         if x.shape[-1] != model.in_features:

@@ -45,7 +45,7 @@ class Settings(BaseSettings):
 
     max_memory: Size = ByteSize(4 * GiB)
     """Past this many bytes of packed models, the least recently used leave memory."""
-    max_queue_bytes: Size = ByteSize(256 * MiB)
+    max_queue_bytes: Size = ByteSize(512 * MiB)
     """Past this many bytes of inputs and outputs in flight, inference gets 503."""
     max_uploads: PositiveInt = 2
     """How many uploads are parsed at a time."""
@@ -55,6 +55,8 @@ class Settings(BaseSettings):
     """The largest body or archive, once decompressed."""
     max_json_bytes: Size = ByteSize(512 * MiB)
     """The largest JSON body, as sent and once decompressed."""
+    max_infer_json_bytes: Size = ByteSize(64 * MiB)
+    """The largest JSON in an inference request. Parsing takes up to 25 times as much memory."""
     max_output_bytes: Size = ByteSize(256 * MiB)
     """The largest output that a request may ask for."""
     max_features: PositiveInt = 2**20

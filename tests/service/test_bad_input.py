@@ -72,6 +72,13 @@ def test_a_version_in_the_query_deletes_nothing(http):
     assert_refused(http.delete(f"{MODEL}?version=2"), 400, "invalid_request", "'version'")
 
 
+def test_what_belongs_elsewhere_is_refused_in_the_query(http):
+    assert_refused(http.get(f"{MODEL}?version=9"), 400, "invalid_request", "/versions/N")
+    response = http.post(f"{MODEL}/infer?activation=relu", json=REQUEST)
+    assert_refused(response, 400, "invalid_request", "'activation'", "parameters")
+    assert http.post(f"{MODEL}/infer?tenant=a", json=REQUEST).status_code == 200
+
+
 @pytest.mark.parametrize("name", ["-a", ".a", "%2E%2E", "a%20b", "a%0A", "a%00", "é", "a" * 129])
 def test_a_bad_name(http, name):
     assert_refused(http.put(f"/v2/models/{name}", json=STATE), 400, "invalid_request", "A-Za-z0-9")

@@ -18,10 +18,12 @@ class Unreliable(Directory):
         super().__init__(root)
         self.answering = threading.Event()
         self.answering.set()
+        self.always_answered = ""
         self.failing = set()
 
     def keys(self, folder):
-        self.answering.wait(60)
+        if folder != self.always_answered:
+            self.answering.wait(60)
         if "keys" in self.failing:
             raise StoreError("no listing")
         return super().keys(folder)
@@ -37,11 +39,11 @@ def files(tmp_path):
     return Unreliable(tmp_path)
 
 
-def after_a_swap(files, story):
+def after_a_swap(files, story, max_memory=2**20):
     """Run `story` on a replica that has loaded version 1, once version 2 is in the store."""
 
     async def run():
-        registry = Registry(Store(files), max_memory=2**20)
+        registry = Registry(Store(files), max_memory)
         await registry.publish("m", file_of(marked(1)))
         Store(files).publish("m", file_of(marked(2)))
         try:
@@ -87,5 +89,31 @@ def test_a_version_deleted_between_listing_and_loading_gives_way(files):
         await registry.catalog.refresh("m")
         Store(files).delete("m", 2)
         assert (await registry.get("m", None)).version == 1
+
+    after_a_swap(files, story)
+
+
+def test_an_outage_never_brings_a_replaced_version_back(files):
+    async def story(registry):
+        await registry.catalog.refresh("m")
+        assert [(await registry.get("m", wanted)).version for wanted in (None, 1)] == [2, 1]
+        files.failing = {"read", "keys"}
+        with pytest.raises(StoreError):
+            await registry.get("m", None)
+
+    after_a_swap(files, story, max_memory=1)
+
+
+def test_slow_listings_and_misses_hold_up_no_renewal(files):
+    async def story(registry):
+        files.always_answered = "m"
+        files.answering.clear()
+        slow = [registry.entries() for _ in range(32)]
+        slow += [registry.catalog.live(f"unknown{index}") for index in range(32)]
+        waiting = asyncio.gather(*slow)
+        await registry.settle()
+        assert (await registry.get("m", None)).version == 2
+        files.answering.set()
+        await waiting
 
     after_a_swap(files, story)

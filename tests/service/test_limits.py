@@ -11,6 +11,7 @@ LIMITS = {
     "SPARSE8_MAX_BODY_BYTES": "200kB",
     "SPARSE8_MAX_INFLATED_BYTES": "300kB",
     "SPARSE8_MAX_JSON_BYTES": "50kB",
+    "SPARSE8_MAX_INFER_JSON_BYTES": "40kB",
     "SPARSE8_MAX_OUTPUT_BYTES": "100kB",
     "SPARSE8_MAX_QUEUE_BYTES": "1kB",
     "SPARSE8_MAX_FEATURES": "5000",
@@ -34,7 +35,7 @@ def http():
     [
         ("PUT", "/v2/models/m?format=safetensors", 200_001, "max_body_bytes allows at most 200000"),
         ("PUT", "/v2/models/m", 50_001, "max_json_bytes"),
-        ("POST", "/v2/models/m/infer", 50_001, "max_json_bytes"),
+        ("POST", "/v2/models/m/infer", 40_001, "max_infer_json_bytes"),
         ("POST", "/v2/repository/index", 50_001, "max_json_bytes"),
     ],
 )
@@ -54,8 +55,8 @@ def test_a_body_as_inflated(http, format, setting):
 
 
 def test_the_json_of_a_binary_request(http):
-    response = post(http, "m", np.zeros(4, np.float32), True, content_type="x" * 50_000)
-    assert_refused(response, 413, "too_large", "max_json_bytes")
+    response = post(http, "m", np.zeros(4, np.float32), True, content_type="x" * 40_000)
+    assert_refused(response, 413, "too_large", "max_infer_json_bytes")
 
 
 def test_features_layers_and_nesting(http):

@@ -147,6 +147,40 @@ def test_overload_gets_503_while_liveness_answers(small_queue):
         eventually(flood)
 
 
+def test_the_server_answers_while_a_long_call_computes(http, name):
+    upload(http, name, *[random_state(1024, 1024, sparsity=0, **PAIRS)] * 16)
+    x = random_input(2048, 1024)
+
+    def is_computing():
+        # A call claims its output just before it is scheduled, and is counted once it has run.
+        claimed = metric(http, "sparse8_queue_bytes") > 2 * x.nbytes
+        live = http.get("/v2/health/live").status_code == 200
+        return claimed and live and metric(http, "sparse8_compute_seconds_count") == calls
+
+    def seen_computing():
+        nonlocal calls
+        calls = metric(http, "sparse8_compute_seconds_count")
+        call, seen = pool.submit(infer, http, name, x, True), False
+        while not call.done():
+            seen |= is_computing()
+        return call.result().size and seen
+
+    calls = 0
+    with ThreadPoolExecutor() as pool:
+        eventually(seen_computing, 30)
+
+
+def test_an_unread_download_counts_against_uploads():
+    flags = "--max-uploads=1", "--max-body-bytes=40MB"
+    with running_server(*flags) as server, connect(server) as http:
+        large = random_state(4096, 4096, sparsity=0)
+        upload(http, "large", large).raise_for_status()
+        with http.stream("GET", "/v2/models/large/weights?format=safetensors") as response:
+            assert_refused(upload(http, "second", large), 503, "overloaded", "max_uploads")
+            response.read()
+        eventually(lambda: upload(http, "second", large).is_success)
+
+
 def test_sigterm_finishes_the_work_in_flight():
     def refuses_connections():
         with socket.socket() as probe:

@@ -13,7 +13,7 @@ import pytest
 from sparse8.kernels import ISA
 from sparse8_service.settings import Settings, flag
 from tests.servers import COMMAND, clean_environment, eventually, running_server
-from tests.service.calls import ask, marked, metric, post, upload
+from tests.service.calls import ask, marked, metric, post, upload, versions
 
 
 def failure(*flags):
@@ -60,6 +60,12 @@ def test_the_example_prints_a_request_that_works():
         (line,) = (line for line in server.output().splitlines() if line.startswith("curl"))
         _, url, _, body = shlex.split(line)
         assert httpx.post(url, content=body).json()["outputs"][0]["data"] == [159, 58, 202]
+
+
+def test_the_example_replaces_no_model(server, http):
+    upload(http, "example", marked(7))
+    with running_server("--example", "--store", server.store):
+        assert len(versions(http, "example")) == 1
 
 
 def test_the_manual_lists_every_setting_and_metric(http):

@@ -2,9 +2,12 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from sparse8_service.store.directory import Directory
+from sparse8_service.store.versions import Store
 from tests.servers import eventually, running_server
 from tests.service.calls import ask, assert_refused, connect, mark_of, marked, metric, upload
 
@@ -47,6 +50,14 @@ def test_a_replica_that_was_paused_does_not_trust_its_old_lease(http, replica, n
     finally:
         replica.process.send_signal(signal.SIGCONT)
     assert mark_of(replica.http, name) == 2
+
+
+def test_a_repeated_delete_waits_for_the_other_too(server, replica, http, name):
+    upload(http, name, marked(1))
+    assert mark_of(replica.http, name) == 1
+    Store(Directory(Path(server.store))).delete(name, None)  # by a replica that then died
+    assert http.delete(f"/v2/models/{name}").status_code == 404
+    assert ask(replica.http, name).status_code == 404
 
 
 def test_racing_uploads_get_distinct_versions(http, replica, name):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from sparse8.errors import FormatError, shown
+from sparse8.errors import FormatError, LaterFormatError, shown
 from sparse8.formats import json, tensorfile
 from sparse8.formats.contents import COMPRESS_HINT, Contents
 from sparse8.formats.limits import Limits
@@ -51,7 +51,8 @@ def _check_version(metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -
             + (f". If it is a float checkpoint, {COMPRESS_HINT}" if is_float else "")
         )
     if metadata[_VERSION] != FORMAT_VERSION:
-        raise FormatError(
+        is_number = str(metadata[_VERSION]).isdigit()
+        raise (LaterFormatError if is_number else FormatError)(
             f"{_VERSION} is {shown(metadata[_VERSION])}; "
             f"this release reads version {FORMAT_VERSION}"
         )

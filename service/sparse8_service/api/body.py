@@ -3,7 +3,7 @@
 import asyncio
 import io
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from starlette.types import Message, Receive
 
@@ -20,10 +20,11 @@ _INFLATE_STEP = 2**18
 
 
 async def read_body(
-    headers: Headers, receive: Receive, claim: Claim, settings: Settings, is_json: bool
+    headers: Headers, receive: Receive, claim: Claim, settings: Settings, limits: Sequence[str]
 ) -> bytes:
+    """`limits` names the settings that bound this kind of body, besides those that bound any."""
     declared = int(headers.get(b"content-length", 0))
-    check_size(declared, "max_body_bytes", settings, is_json)
+    check_size(declared, settings, "max_body_bytes", *limits)
     claim.check(declared)
     encoding = headers.get(b"content-encoding", b"identity").lower()
     if encoding != b"identity" and encoding not in WINDOW_BITS:
@@ -36,9 +37,9 @@ async def read_body(
         claim.take(declared)
         return bytes(first["body"])
 
-    chunks = _received(first, receive, settings, is_json)
+    chunks = _received(first, receive, settings, limits)
     if encoding != b"identity":
-        chunks = _inflated(chunks, encoding, settings, is_json)
+        chunks = _inflated(chunks, encoding, settings, limits)
     body = io.BytesIO()  # unlike a join, it needs no second copy at the end
     async for chunk in chunks:
         claim.take(len(chunk))
@@ -46,24 +47,24 @@ async def read_body(
     return body.getvalue()
 
 
-def check_size(size: int, setting: str, settings: Settings, is_json: bool) -> None:
-    if is_json and settings.max_json_bytes < getattr(settings, setting):
-        setting = "max_json_bytes"
-    if size > getattr(settings, setting):
-        raise LimitError(
-            f"the body has {size} bytes or more; "
-            f"{setting} allows at most {getattr(settings, setting):d}"
-        )
+def check_size(size: int, settings: Settings, *limits: str) -> None:
+    for limit in limits:
+        if size > getattr(settings, limit):
+            least = min(limits, key=lambda name: getattr(settings, name))
+            raise LimitError(
+                f"the body has {size} bytes or more; "
+                f"{least} allows at most {getattr(settings, least):d}"
+            )
 
 
 async def _received(
-    message: Message, receive: Receive, settings: Settings, is_json: bool
+    message: Message, receive: Receive, settings: Settings, limits: Sequence[str]
 ) -> AsyncIterator[bytes]:
     size = 0
     while message["type"] == "http.request":
         chunk = message.get("body", b"")
         size += len(chunk)
-        check_size(size, "max_body_bytes", settings, is_json)
+        check_size(size, settings, "max_body_bytes", *limits)
         yield chunk
         if not message.get("more_body"):
             return
@@ -76,7 +77,7 @@ async def _received(
 
 
 async def _inflated(
-    chunks: AsyncIterator[bytes], encoding: bytes, settings: Settings, is_json: bool
+    chunks: AsyncIterator[bytes], encoding: bytes, settings: Settings, limits: Sequence[str]
 ) -> AsyncIterator[bytes]:
     inflater = zlib.decompressobj(WINDOW_BITS[encoding])
     invalid = f"Content-Encoding is {encoding.decode()}, but the body is not valid"
@@ -90,7 +91,7 @@ async def _inflated(
             if inflater.unused_data:
                 raise RequestError(f"{invalid}: bytes follow the end of the stream")
             size += len(piece)
-            check_size(size, "max_inflated_bytes", settings, is_json)
+            check_size(size, settings, "max_inflated_bytes", *limits)
             yield piece
             if len(piece) < _INFLATE_STEP:
                 break

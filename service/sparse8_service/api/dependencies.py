@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import Depends, Path, Request
+from starlette.datastructures import QueryParams
+from starlette.types import Scope
 
 from sparse8.errors import shown
+from sparse8.parameters import NAMES
 from sparse8_service import example
 from sparse8_service.errors import ForbiddenError, RequestError
 from sparse8_service.registry import check_name
@@ -45,10 +48,18 @@ async def _target(
     ],
 ) -> _Target:
     check_name(name)
+    check_query(request.scope)
     version = request.path_params.get("version")
     if version is not None and not (version.isascii() and version.isdigit() and len(version) <= 18):
         raise RequestError(f"version is {shown(version)}; it must be a number of 1 to 18 digits")
     return _Target(name, None if version is None else int(version))
+
+
+def check_query(scope: Scope) -> None:
+    """Refuse what belongs elsewhere. The rest may be meant for a proxy, as tritonclient's is."""
+    for name in QueryParams(scope["query_string"]).keys() & {"version", *NAMES}:
+        place = "the path, as /versions/N" if name == "version" else "the body's parameters"
+        raise RequestError(f"the query parameter {shown(name)} has no effect; put it in {place}")
 
 
 async def _check_manager(request: Request) -> None:

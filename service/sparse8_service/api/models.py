@@ -20,6 +20,7 @@ from sparse8_service.api.dependencies import (
     only_query,
 )
 from sparse8_service.api.inference import Inference
+from sparse8_service.api.sending import Download
 from sparse8_service.budget import Claim
 from sparse8_service.memory import Resident
 
@@ -71,8 +72,9 @@ async def upload(
     """Store a new version. Once this is answered, it is durable and every replica serves it."""
     values.choice(format, "format", formats.READABLE, ParameterError)
     headers = dict(request.scope["headers"])
+    limits = ["max_json_bytes"] if format == "json" else []
     with Claim(service.uploads) as claim:
-        body = await read_body(headers, request.receive, claim, service.settings, format == "json")
+        body = await read_body(headers, request.receive, claim, service.settings, limits)
         body = await service.convert(body, format, layer or None)
         published, layers = await service.registry.publish(target.name, body)
         del body
@@ -131,10 +133,7 @@ async def weights(
 ) -> Response:
     """Download the model as a file that can be uploaded again."""
     values.choice(format, "format", formats.WRITABLE, ParameterError)
-    with Claim(service.uploads) as claim:
-        data = await service.export(target.name, target.version, format, claim)
-    media_type = "application/json" if format == "json" else "application/octet-stream"
-    return Response(data, media_type=media_type)
+    return Download(service, target.name, target.version, format)
 
 
 @_route("DELETE", status_code=204, dependencies=[MANAGER, only_query()])

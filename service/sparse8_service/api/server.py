@@ -58,7 +58,9 @@ async def repository_index(service: Running, request: Request) -> list[schemas.M
     """Every live version in the store, as Triton lists them."""
     headers = dict(request.scope["headers"])
     with Claim(service.queue) as claim:
-        body = await read_body(headers, request.receive, claim, service.settings, is_json=True)
+        body = await read_body(
+            headers, request.receive, claim, service.settings, ["max_json_bytes"]
+        )
     if len(body) > _INDEX_REQUEST_BYTES:
         raise RequestError(f'the body has {len(body)} bytes; it may hold only {{"ready": true}}')
     try:
