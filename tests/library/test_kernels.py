@@ -2,11 +2,13 @@
 
 import ctypes
 import mmap
+from itertools import product
 
 import numpy as np
 import pytest
 
 from sparse8.kernels import packed, planner, records
+from sparse8.kernels.records import INT32, UINT8
 from sparse8.state import LayerState
 from tests import reference
 from tests.layers import assert_same, random_input, random_state
@@ -25,7 +27,8 @@ SHAPES = {
     "5000_features": (270, 5000),
 }
 INPUT_PAIR = {"input_scale": 1.0, "input_zero_point": 77}
-QUANTIZATION = np.array([(1.0, 77, 1.0, 0, 0)], records.RowQuantization.dtype)
+OUTPUT_PAIR = {"output_scale": 20.0, "output_zero_point": 101}
+QUANTIZATION = np.array([(1.0, 77, 20.0, 101, 0)], records.RowQuantization.dtype)
 
 
 def fenced(array):
@@ -40,10 +43,12 @@ def fenced(array):
 
 
 def check(state, layer, x, row_counts):
-    expected = reference.call(state, x, **INPUT_PAIR, output_datatype="INT32")
-    for rows in row_counts:
-        out = fenced(np.full_like(expected[:rows], 0x5A5A5A5A))
-        call = fenced(x[:rows]), packed.FLIP_UINT8, QUANTIZATION, records.INT32, out, rows
+    """As sums, and as bytes, for which a panel has an output stage of its own."""
+    sums = reference.call(state, x, **INPUT_PAIR, output_datatype="INT32")
+    steps = reference.call(state, x, **INPUT_PAIR, **OUTPUT_PAIR)
+    for rows, (datatype, expected) in product(row_counts, [(INT32, sums), (UINT8, steps)]):
+        out = fenced(np.full_like(expected[:rows], 0x5A))
+        call = fenced(x[:rows]), packed.FLIP_UINT8, QUANTIZATION, datatype, out, rows
         assert layer.multiply(*call) == records.OK
         assert_same(out, expected[:rows])
 

@@ -11,17 +11,15 @@ from tests.layers import PAIRS, assert_same, random_input, random_state
 
 @pytest.fixture(scope="module")
 def large():
-    state = random_state(1100, 2000, sparsity=0.5)
+    state = random_state(1700, 2000, sparsity=0.5)
     return state, sparse8.SparseLinear.from_state(state)
 
 
 @pytest.fixture(autouse=True)
 def parts(monkeypatch):
-    """How many parts each split call had."""
-    counts, split = [], threads.POOL.map
-    monkeypatch.setattr(
-        threads.POOL, "map", lambda f, each: counts.append(len(each)) or split(f, each)
-    )
+    """How many threads each split call had."""
+    counts, run = [], threads.POOL.run
+    monkeypatch.setattr(threads.POOL, "run", lambda share, n: counts.append(n) or run(share, n))
     sparse8.set_num_threads(3)
     yield counts
     sparse8.set_num_threads(threads.default_count())
@@ -33,6 +31,12 @@ def test_a_split_call_is_exact(large, parts, rows, dtype, parameters):
     (state, layer), x = large, random_input(rows, 2000, dtype=dtype)
     assert_same(layer(x, **parameters), reference.call(state, x, **parameters))
     assert parts[0] > 1
+
+
+def test_one_thread_takes_the_work_of_those_that_never_start(large):
+    (state, layer), x = large, random_input(601, 2000, seed=5)
+    threads.POOL._executor.shutdown()
+    assert_same(layer(x, **PAIRS), reference.call(state, x, **PAIRS))
 
 
 def test_a_small_call_is_not_split(large, parts):

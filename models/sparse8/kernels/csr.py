@@ -50,7 +50,7 @@ def _product(tile: int) -> Kernel:
     return Kernel(product)
 
 
-_narrow, _broad = _product(_NARROW), _product(_BROAD)
+_single, _narrow, _broad = _product(1), _product(_NARROW), _product(_BROAD)
 
 
 def multiply(
@@ -60,7 +60,8 @@ def multiply(
     # Past one narrow tile, a broad one is faster even if it is partly empty.
     edge = width - width % _BROAD if width % _BROAD <= _NARROW else width
     scratch = np.empty(CACHE_LINE + 4 * depth * (_BROAD if edge else _NARROW), np.uint8)
-    for kernel, first, last in ((_broad, 0, edge), (_narrow, edge, width)):
+    rest = _single if width - edge == 1 else _narrow
+    for kernel, first, last in ((_broad, 0, edge), (rest, edge, width)):
         if first < last:
             kernel.run(
                 *matrix, len(out), depth, dense, width, first, last, accumulate, out, scratch

@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from sparse8.kernels.isa.memory import CACHE_LINE, Bytes, invoke, line_up, local, retyped
+from sparse8.kernels.isa.memory import (
+    CACHE_LINE,
+    Bytes,
+    Longs,
+    claim,
+    invoke,
+    line_up,
+    local,
+    retyped,
+)
 from sparse8.kernels.jit import Kernel, inlined
 from sparse8.kernels.prepare import row_pitch
 from sparse8.kernels.records import (
@@ -19,9 +28,8 @@ from sparse8.kernels.records import (
 )
 from sparse8.values import LARGEST_FLOAT, SMALLEST_NORMAL
 
-#: For each row of a tile: its sums by row, and again by channel.
-_SUMS_BYTES = 2 * 4 * SUMS_PITCH
-
+#: For each row of a tile.
+_SUMS_BYTES = 4 * SUMS_PITCH
 
 #: Scratch memory up to this size is on the stack, which spares short calls an allocation.
 STACK_BYTES = 32 * 1024
@@ -47,16 +55,19 @@ def run(
     out: Bytes,
     scratch: Bytes,
     on_stack: bool,
-    row: int,
-    last_row: int,
-    first_channel: int,
-    last_channel: int,
+    all_rows: int,
+    claimed: Longs,
+    portion: int,
 ) -> int:
-    """Compute a rectangle of the output. `per_row` is 0 if all rows share one quantization."""
+    """Compute the output. `per_row` is 0 if all rows share one quantization.
+
+    With a `portion`, threads share the call. Each claims that many strips at a time, counted
+    through all the tiles, so that a faster core does more of them.
+    """
     layer = layers[0]
     if datatype != INT32:
         # Rounding keeps order, so the extreme channels stand for all.
-        for at in range(row * per_row, (last_row - 1) * per_row + 1):
+        for at in range(all_rows if per_row else 1):
             for weight_scale in (layer.least_scale, layer.greatest_scale):
                 scale = quantization[at].input_scale * weight_scale
                 multiplier = scale if datatype == FP32 else scale / quantization[at].output_scale
@@ -67,19 +78,28 @@ def run(
     row_bytes = layer.out_features * (4 if datatype >= FP32 else 1)
     scratch = local(np.uint8, STACK_BYTES) if on_stack else line_up(scratch)
     sums = retyped(scratch, np.int32)
-    status = OK
-    while row < last_row:
-        plan = layer.passes + layer.schedule[min(last_row - row, MAX_TILE + 1)]
+    status, row, strip = OK, 0, 0
+    mine, theirs = 0, 0 if portion else -1
+    while row < all_rows:
+        plan = layer.passes + layer.schedule[min(all_rows - row, MAX_TILE + 1)]
         tile = plan[0].rows
-        rows = min(tile, last_row - row)
-        panel = scratch + tile * _SUMS_BYTES
-        invoke(plan[0].prepare, x + row * features, features, rows, tile, flip, panel)
+        rows = min(tile, all_rows - row)
+        panel, prepared = scratch + tile * _SUMS_BYTES, False
         given, target = quantization + row * per_row, out + row * row_bytes
-        for first in range(first_channel, last_channel, STRIP):
-            channels = min(STRIP, (last_channel - first + CHANNEL_UNIT - 1) & -CHANNEL_UNIT)
+        for first in range(0, layer.out_features, STRIP):
+            if strip == theirs:
+                mine = claim(claimed, portion)
+                theirs = mine + portion
+            strip += 1
+            if strip <= mine:
+                continue
+            if not prepared:
+                invoke(plan[0].prepare, x + row * features, features, rows, tile, flip, panel)
+                prepared = True
+            channels = min(STRIP, (layer.out_features - first + CHANNEL_UNIT - 1) & -CHANNEL_UNIT)
             invoke(plan[0].multiply, plan, panel, pitch, rows, first, channels, sums)
             status |= invoke(
-                layer.finish, layers, sums, rows, first, given, per_row, datatype, target
+                plan[0].finish, layers, sums, tile, rows, first, given, per_row, datatype, target
             )
         row += rows
     return status

@@ -7,6 +7,8 @@ A step gives each channel of a band its next group, if that lies in the step's w
     channel 2  . . . . . . g . . . . .         1       4      0 6 0 7    b e 0 h
     channel 3  . . . . . . . . . . . h         2       9      0 2 0 0    c f 0 0
 
+On some CPU paths each two steps have one window.
+
 Where channels differ much in length, those of each strip are sorted by it, so that a band's
 lanes run out together.
 
@@ -28,6 +30,8 @@ from sparse8.values import Array
 DENSE_HEIGHT = STREAMS * LANES
 #: A band of the windowed layout has a multiple of this many steps.
 UNROLL = 2
+#: The steps that share a window, and so its loads.
+WINDOW_STEPS = UNROLL if ISA.bound_by_loads else 1
 _PAST_THE_END = 2**31 - 1
 _UNSORTED = np.empty(0, np.int64)
 
@@ -110,7 +114,7 @@ def _merge(
 ) -> int:
     """Count the steps, and with `write` fill them in. Free of branches on the data, for speed."""
     cursors = local(np.int64, DENSE_HEIGHT)
-    step = 0
+    step = start = 0
     for band in range(channels // height):
         starts[band] = step
         ends = lasts + band * height
@@ -120,7 +124,8 @@ def _merge(
             if cursors[lane] < ends[lane]:
                 lowest = min(lowest, indices[cursors[lane]])
         while lowest != _PAST_THE_END:
-            start = lowest & -window_step
+            if window == 1 or step % WINDOW_STEPS == 0:
+                start = lowest & -window_step
             lowest = _PAST_THE_END
             for lane in range(height):
                 cursor, end = cursors[lane], ends[lane]

@@ -6,7 +6,7 @@ from sparse8.kernels.isa.lanes import dot, pick, zeros
 from sparse8.kernels.isa.memory import Bytes, Ints, local
 from sparse8.kernels.isa.vector import broadcast, convert, load, registers, store
 from sparse8.kernels.jit import Stage
-from sparse8.kernels.lane_layout import DENSE_HEIGHT, UNROLL
+from sparse8.kernels.lane_layout import DENSE_HEIGHT, UNROLL, WINDOW_STEPS
 from sparse8.kernels.panel_layout import RUN_HEAD, TALLEST, steps_of
 from sparse8.kernels.records import LANES, STREAMS, STRIP, SUMS_PITCH, Pass
 
@@ -41,7 +41,7 @@ def _windowed(tile: int) -> Stage:
                     indices = convert(
                         load(picks + (step + chain + chains) * LANES, LANES), np.int32
                     )
-                    window = panel + windows[step + chain + chains]
+                    window = panel + windows[step + chains + (chain & -WINDOW_STEPS)]
                     for row in range(tile):
                         at = chain * tile + row
                         totals[at] = dot(totals[at], x[at], weight)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparse8.kernels.isa.memory import Bytes, Ints, local, retyped
+from sparse8.kernels.isa.memory import Bytes, Floats, Ints, local, retyped
 from sparse8.kernels.isa.vector import (
     any_nan,
     broadcast,
@@ -12,7 +12,7 @@ from sparse8.kernels.isa.vector import (
     store,
     store_first,
 )
-from sparse8.kernels.jit import Stage
+from sparse8.kernels.jit import Stage, inlined
 from sparse8.kernels.records import (
     FP32,
     GELU,
@@ -30,10 +30,42 @@ from sparse8.kernels.records import (
 from sparse8.kernels.rounding import gelu, to_bytes
 
 
+@inlined
+def requantizes(quantization: RowQuantization, datatype: int) -> bool:
+    """Whether sums become bytes directly, rather than by way of real values."""
+    return bool(datatype < FP32 and quantization[0].activation != GELU)
+
+
+@inlined
+def channel_terms(
+    layers: Layer,
+    first: int,
+    count: int,
+    quantization: RowQuantization,
+    requantize: bool,
+    offsets: Ints,
+    scales: Floats,
+    shifts: Floats,
+) -> None:
+    """What one quantization adds to each channel's sum, and then multiplies and shifts it by."""
+    layer, given = layers[0], quantization[0]
+    weight_scales, biases = layer.scales + first, layer.biases + first
+    corrections, weight_sums = layer.corrections + first, layer.weight_sums + first
+    for at in range(0, count, WIDE):
+        zero_sum = load(weight_sums + at, WIDE) * given.input_zero_point
+        store(offsets + at, load(corrections + at, WIDE) - zero_sum)
+        scale, shift = load(weight_scales + at, WIDE) * given.input_scale, load(biases + at, WIDE)
+        if requantize:
+            scale, shift = scale / given.output_scale, shift / scale
+        store(scales + at, scale)
+        store(shifts + at, shift)
+
+
 @Stage
 def finish(
     layers: Layer,
     sums: Ints,
+    tile: int,
     rows: int,
     first: int,
     quantization: RowQuantization,
@@ -42,11 +74,8 @@ def finish(
     out: Bytes,
 ) -> int:
     """Write `rows` rows of the strip that starts at channel `first`."""
-    layer = layers[0]
-    out_features = layer.out_features
+    out_features = layers[0].out_features
     count = min(STRIP, out_features - first)
-    weight_scales, biases = layer.scales + first, layer.biases + first
-    corrections, weight_sums = layer.corrections + first, layer.weight_sums + first
     offsets = local(np.int32, STRIP)
     scales, shifts = local(np.float32, STRIP), local(np.float32, STRIP)
     flip = 0x80 if datatype == INT8 else 0
@@ -54,20 +83,11 @@ def finish(
     poison = broadcast(np.float32(0), WIDE)
 
     for row in range(rows):
-        given = quantization[row * per_row]
-        input_scale, input_zero_point = given.input_scale, given.input_zero_point
-        output_scale, zero_point = given.output_scale, given.output_zero_point
-        activation = given.activation
-        requantize = datatype < FP32 and activation != GELU
+        given = quantization + row * per_row
+        output_scale, zero_point = given[0].output_scale, given[0].output_zero_point
+        activation, requantize = given[0].activation, requantizes(given, datatype)
         if row == 0 or per_row:
-            for at in range(0, count, WIDE):
-                zero_sum = load(weight_sums + at, WIDE) * input_zero_point
-                store(offsets + at, load(corrections + at, WIDE) - zero_sum)
-                scale, shift = load(weight_scales + at, WIDE) * input_scale, load(biases + at, WIDE)
-                if requantize:
-                    scale, shift = scale / output_scale, shift / scale
-                store(scales + at, scale)
-                store(shifts + at, shift)
+            channel_terms(layers, first, count, given, requantize, offsets, scales, shifts)
 
         source, start = sums + row * SUMS_PITCH, row * out_features + first
         if requantize:

@@ -5,15 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from sparse8.kernels import driver, output, planner
+from sparse8.kernels import driver, output, panel_output, planner, prepare
 from sparse8.kernels import groups as grouping
 from sparse8.kernels.isa import ISA
 from sparse8.kernels.records import LANES, MAX_TILE, STRIP, Layer, Pass
-from sparse8.kernels.threads import POOL, SECONDS_PER_THREAD, spans
+from sparse8.kernels.threads import POOL, SECONDS_PER_THREAD
 from sparse8.state import LayerState
 from sparse8.values import Array
 
 _CYCLES_A_SECOND = 3e9
+#: With more, threads end closer together, but more of them prepare the same panel.
+_CLAIMS_A_THREAD = 16
+_UNUSED = np.empty(0, np.int64)
 #: What makes each kind of input byte the kind that the CPU path multiplies.
 FLIP_UINT8, FLIP_INT8 = (0x80, 0) if ISA.signed_input else (0, 0x80)
 
@@ -45,7 +48,7 @@ class PackedLayer:
         self._record = Layer.new(
             in_features=self.in_features,
             out_features=self.out_features,
-            finish=output.finish.address,
+            finish_rows=output.finish.address,
             least_scale=self.scales.min(),
             greatest_scale=self.scales.max(),
             **self._arrays,
@@ -62,8 +65,10 @@ class PackedLayer:
         passes = np.zeros(len(offers), Pass.dtype)
         for index in set(chosen[1:]):
             layout, option = offers[index]
-            stages = {"prepare": option.prepare.address, "multiply": option.multiply.address}
-            passes[index] = Pass.new(rows=option.rows, **stages, **vars(layout))[0]
+            finish = output.finish if option.prepare is prepare.plain else panel_output.finish
+            stages = {"prepare": option.prepare, "multiply": option.multiply, "finish": finish}
+            addresses = {name: stage.address for name, stage in stages.items()}
+            passes[index] = Pass.new(rows=option.rows, **addresses, **vars(layout))[0]
 
         widest = np.maximum.accumulate(passes["rows"][chosen[1:]]).tolist()
         self._scratch_bytes = [
@@ -84,38 +89,31 @@ class PackedLayer:
         return rows // MAX_TILE * self._seconds[MAX_TILE] + self._seconds[rows % MAX_TILE]
 
     def multiply(
-        self, x: Array, flip: int, quantization: Array, datatype: int, out: Array, rows: int
-    ) -> int:
-        """Fill `out` from one or more contiguous rows of bytes. Returns a status from `records`."""
-        channels = self.out_features
-        if rows <= self._too_small_to_split or (threads := POOL.worth(self.cost(rows))) == 1:
-            return self._run_part(x, flip, quantization, datatype, out, 0, rows, 0, channels)
-        # Splitting channels makes each thread prepare the same panels, so split rows if it's even.
-        tiles, strips = -(-rows // self._tile), -(-channels // STRIP)
-        if rows % (threads * self._tile) == 0 or tiles > strips:
-            parts = [(*span, 0, channels) for span in spans(rows, threads, self._tile)]
-        else:
-            parts = [(0, rows, *span) for span in spans(channels, threads, STRIP)]
-        return max(POOL.map(partial(self._run_part, x, flip, quantization, datatype, out), parts))
-
-    def _run_part(
         self,
         x: Array,
         flip: int,
         quantization: Array,
         datatype: int,
         out: Array,
-        row: int,
-        last_row: int,
-        channel: int,
-        last_channel: int,
+        rows: int,
+        claimed: Array = _UNUSED,
+        portion: int = 0,
     ) -> int:
-        size = self._scratch_bytes[last_row - row if last_row - row <= MAX_TILE else -1]
+        """Fill `out` from one or more contiguous rows of bytes. Returns a status from `records`.
+
+        The last two arguments are for the threads that share a call.
+        """
+        if rows > self._too_small_to_split and not portion:
+            strips = -(-rows // self._tile) * -(-self.out_features // STRIP)
+            if (threads := min(strips, POOL.worth(self.cost(rows)))) > 1:
+                shared = np.zeros(1, np.int64), max(1, strips // (threads * _CLAIMS_A_THREAD))
+                share = partial(self.multiply, x, flip, quantization, datatype, out, rows, *shared)
+                return max(POOL.run(share, threads))
+        size = self._scratch_bytes[rows if rows <= MAX_TILE else -1]
         on_stack = size <= driver.STACK_BYTES
         status: int = self._run(
             self._record, x, flip, quantization, len(quantization) > 1, datatype, out,
-            out if on_stack else np.empty(size, np.uint8), on_stack,
-            row, last_row, channel, last_channel,
+            _UNUSED if on_stack else np.empty(size, np.uint8), on_stack, rows, claimed, portion,
         )  # fmt: skip
         return status
 

@@ -4,7 +4,7 @@ A run is one chunk's steps for a few channels. In a strip, runs go chunk by chun
 length: channels that share a run are padded alike, and the loop counts are easy to predict.
 
     runs      chunk's first feature | end step | channels ...
-    grouped   a step has, for each of STREAMS channels,  one group's place  and its 4 weights
+    grouped   a step has, for each of a few channels,  one group's place  and its 4 weights
     gathered  a step has any four features  and, for each channel of one band, their 4 weights
 
 Every channel has a run in the first chunk, which sets its sums; later runs add to them.
@@ -20,7 +20,7 @@ from sparse8.kernels.groups import Groups
 from sparse8.kernels.isa import ISA
 from sparse8.kernels.isa.memory import Bytes, Ints, Longs, Shorts, aligned_zeros
 from sparse8.kernels.jit import Kernel, inlined
-from sparse8.kernels.records import LANES, STREAMS, STRIP, WIDE
+from sparse8.kernels.records import GROUPED_STREAMS, GROUPED_TILE, LANES, STRIP, WIDE
 from sparse8.values import Array
 
 RUN_HEAD = 2
@@ -61,21 +61,23 @@ def steps_of(run: Ints, streams: int) -> range:
     return range(np.int64(run[1 - (RUN_HEAD + streams)]), np.int64(run[1]))
 
 
-def chunk_features(in_features: int) -> int:
+def chunk_features(in_features: int, tile: int) -> int:
     """Even chunks of whole groups, each small enough for the widest panel to stay in cache."""
-    chunks = -(-in_features // (ISA.panel_bytes // WIDE))
+    chunks = -(-in_features // (ISA.panel_bytes // tile))
     return -(-in_features // (4 * chunks)) * 4
 
 
 def grouped(groups: Groups, in_features: int) -> PanelLayout:
-    chunk = chunk_features(in_features) // 4
+    chunk = chunk_features(in_features, GROUPED_TILE) // 4
     # A group's place is its byte offset in a panel that is one register wide.
     places = groups.indices[:, None]
-    return _arrange(groups.starts, places, groups.weights[:, None], STREAMS, chunk, 4, 4 * LANES)
+    return _arrange(
+        groups.starts, places, groups.weights[:, None], GROUPED_STREAMS, chunk, 4, 4 * LANES
+    )
 
 
 def gathered(groups: Groups, in_features: int, height: int) -> PanelLayout:
-    chunk = chunk_features(in_features)
+    chunk = chunk_features(in_features, WIDE)
     bands = lane_layout.dense(groups, height)
     starts = np.empty_like(bands.starts)
     features = np.empty((len(bands.windows), 4), np.int32)
@@ -115,7 +117,7 @@ def _arrange(
         height,
         1 + np.searchsorted(strip[leads], np.arange(strip[-1] + 2)).astype(np.int64),
         runs,
-        np.zeros((ends[-1], streams, width), np.uint16),
+        aligned_zeros((ends[-1], streams, width), np.uint16),
         aligned_zeros((ends[-1], streams, height), np.int32),
     )
     _scatter.run(

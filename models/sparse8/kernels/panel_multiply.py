@@ -1,63 +1,50 @@
-"""Multiplies with a row in each lane, into `sums[row][channel]`.
-
-Totals build up as `[channel][row]` in the scratch memory after the sums, and are then transposed.
-"""
+"""Multiplies with a row in each lane, into `sums[channel][row]`."""
 
 import numpy as np
 
-from sparse8.kernels.isa.lanes import dot, interleave, transpose, zeros
+from sparse8.kernels.isa.lanes import dot, interleave, spread, zeros
 from sparse8.kernels.isa.memory import Bytes, Ints, retyped, settled
 from sparse8.kernels.isa.vector import broadcast, load, registers, store
-from sparse8.kernels.jit import Stage, inlined
+from sparse8.kernels.jit import Stage
 from sparse8.kernels.panel_layout import RUN_HEAD, steps_of
 from sparse8.kernels.prepare import FEATURE_TILES, GROUP_TILES
-from sparse8.kernels.records import LANES, STREAMS, STRIP, SUMS_PITCH, Pass
-
-
-@inlined
-def _to_rows(by_channel: Ints, tile: int, rows: int, channels: int, sums: Ints) -> None:
-    square = registers(zeros(), LANES)
-    for left in range(0, channels, LANES):
-        for top in range(0, rows, LANES):
-            for channel in range(LANES):
-                square[channel] = load(by_channel + ((left + channel) * tile + top), LANES)
-            transpose(square)
-            for row in range(LANES):
-                store(sums + ((top + row) * SUMS_PITCH + left), square[row])
+from sparse8.kernels.records import GROUPED_STREAMS, LANES, STREAMS, STRIP, Pass
 
 
 def _grouped(tile: int) -> Stage:
     width = tile // LANES
-    count = STREAMS * width
+    count = GROUPED_STREAMS * width
 
     def grouped(
         plan: Pass, panel: Bytes, pitch: int, rows: int, first: int, channels: int, sums: Ints
     ) -> int:
         layout = plan[0]
         weights, columns = layout.weights, layout.columns
-        by_channel = sums + tile * SUMS_PITCH
+        weight = registers(zeros(), GROUPED_STREAMS)
         for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
-            run = layout.runs + index * (RUN_HEAD + STREAMS)
+            run = layout.runs + index * (RUN_HEAD + GROUPED_STREAMS)
             chunk = panel + run[0] * tile
             totals = registers(zeros(), count)
             if run[0]:
                 for at in range(count):
-                    source = by_channel + run[RUN_HEAD + at // width] * tile
+                    source = sums + run[RUN_HEAD + at // width] * tile
                     totals[at] = load(source + at % width * LANES, LANES)
-            for step in steps_of(run, STREAMS):
-                for stream in range(STREAMS):
-                    weight = broadcast(weights[step * STREAMS + stream], LANES)
-                    x = retyped(chunk + columns[step * STREAMS + stream] * width, np.int32)
+            for step in steps_of(run, GROUPED_STREAMS):
+                spread(weight, weights + step * GROUPED_STREAMS, GROUPED_STREAMS)
+                # One load gives four streams their places.
+                places = retyped(columns + step * GROUPED_STREAMS, np.int64)
+                for stream in range(GROUPED_STREAMS):
+                    place = places[stream >> 2] >> 16 * (stream & 3) & 0xFFFF
+                    x = retyped(chunk + place * width, np.int32)
                     if width > 2:
                         x = settled(x)
                     for part in range(width):
                         at = stream * width + part
-                        totals[at] = dot(totals[at], load(x + part * LANES, LANES), weight)
-            for stream in range(STREAMS):
-                target = by_channel + run[RUN_HEAD + stream] * tile
+                        totals[at] = dot(totals[at], load(x + part * LANES, LANES), weight[stream])
+            for stream in range(GROUPED_STREAMS):
+                target = sums + run[RUN_HEAD + stream] * tile
                 for part in range(width):
                     store(target + part * LANES, totals[stream * width + part])
-        _to_rows(by_channel, tile, rows, channels, sums)
         return 0
 
     return Stage(grouped)
@@ -73,13 +60,12 @@ def _gathered(tile: int, depth: int) -> Stage:
     ) -> int:
         layout = plan[0]
         weights, columns, height = layout.weights, layout.columns, layout.height
-        by_channel = sums + tile * SUMS_PITCH
         x = registers(zeros(), width)
         for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
             run = layout.runs + index * (RUN_HEAD + 1)
             chunk = panel + run[0] * tile
             for top in range(0, height, depth):
-                target = by_channel + (run[RUN_HEAD] + top) * tile
+                target = sums + (run[RUN_HEAD] + top) * tile
                 totals = registers(zeros(), count)
                 if run[0]:
                     for at in range(count):
@@ -100,7 +86,6 @@ def _gathered(tile: int, depth: int) -> Stage:
                             totals[at] = dot(totals[at], x[part], weight)
                 for at in range(count):
                     store(target + at * LANES, totals[at])
-        _to_rows(by_channel, tile, rows, channels, sums)
         return 0
 
     return Stage(gathered)

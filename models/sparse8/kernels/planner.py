@@ -13,13 +13,15 @@ from sparse8.kernels.isa import ISA
 from sparse8.kernels.jit import Stage
 from sparse8.kernels.lane_layout import LaneLayout
 from sparse8.kernels.panel_layout import PanelLayout
-from sparse8.kernels.records import LANES, MAX_TILE, STREAMS
+from sparse8.kernels.records import GROUPED_STREAMS, LANES, MAX_TILE, STREAMS
 
 Layout = LaneLayout | PanelLayout
 Packer = Callable[[Groups], Layout]
 
 #: How fast weights arrive from the outer caches.
 _BYTES_A_CYCLE = 20
+#: For each sum that a sorted layout puts back in its place.
+_UNSORTING_CYCLES = 1.0
 _SAMPLES, _SAMPLE_CHANNELS = 4, 64
 
 
@@ -38,20 +40,25 @@ def options(layout: Layout) -> list[Option]:
     else:
         found = _grouped(layout) if layout.columns.shape[2] == 1 else _gathered(layout)
     reading = layout.weights.nbytes / _BYTES_A_CYCLE
-    return [option._replace(cycles=max(option.cycles, reading)) for option in found]
+    unsorting = _UNSORTING_CYCLES * layout.order.size if isinstance(layout, LaneLayout) else 0
+    # Reading hides most of the arithmetic, but not all: the narrower pass must still win.
+    return [
+        o._replace(cycles=max(o.cycles, reading + o.cycles / 10) + o.rows * unsorting)
+        for o in found
+    ]
 
 
 def _windowed(layout: LaneLayout) -> Iterator[Option]:
     for tile, multiply in lane_multiply.windowed.items():
         step = 2 * ISA.weight_cycles + tile * (ISA.pick_cycles + ISA.dot_cycles)
-        unsorting = 0.7 * tile * layout.order.size
-        yield Option(tile, prepare.plain, multiply, len(layout.weights) * step + unsorting)
+        yield Option(tile, prepare.plain, multiply, len(layout.weights) * step)
 
 
 def _dense(layout: LaneLayout) -> Iterator[Option]:
     for tile in (1, 4, 8, 16, MAX_TILE):
         depth = min(tile, 4)
-        step = STREAMS * tile * (ISA.dot_cycles + ISA.weight_cycles / depth)
+        hidden = ISA.bound_by_loads and depth > 1  # behind the dot products that share a load
+        step = STREAMS * tile * (ISA.dot_cycles + (0 if hidden else ISA.weight_cycles / depth))
         # Wider tiles read the weights less often.
         step *= 1 + 0.2 / tile
         yield Option(tile, prepare.plain, lane_multiply.dense[depth], len(layout.weights) * step)
@@ -65,14 +72,14 @@ def _panel_cycles(layout: PanelLayout, tile: int, step: float) -> float:
 
 def _grouped(layout: PanelLayout) -> Iterator[Option]:
     for tile, multiply in panel_multiply.grouped.items():
-        step = STREAMS * (ISA.weight_cycles + tile / LANES * ISA.dot_cycles)
+        step = GROUPED_STREAMS * (ISA.weight_cycles + tile / LANES * ISA.dot_cycles)
         yield Option(tile, prepare.by_group, multiply, _panel_cycles(layout, tile, step))
 
 
 def _gathered(layout: PanelLayout) -> Iterator[Option]:
     height = layout.height
     if height > 1:
-        step = 3 + -(-panel_layout.TALLEST // LANES) * ISA.dot_cycles
+        step = 4.5 + -(-panel_layout.TALLEST // LANES) * ISA.dot_cycles
         yield Option(1, prepare.plain, lane_multiply.gathered, _panel_cycles(layout, 1, step))
     for tile, multiply in (panel_multiply.tall if height > 1 else panel_multiply.scattered).items():
         interleaving = 3.5 * height / min(height, panel_multiply.shared_depth(tile))

@@ -14,9 +14,9 @@ from sparse8.kernels.isa.lanes import deinterleave, transpose, zeros
 from sparse8.kernels.isa.memory import CACHE_LINE, Bytes, Ints, retyped
 from sparse8.kernels.isa.vector import load, load_first, registers, reinterpret, store
 from sparse8.kernels.jit import Stage, inlined
-from sparse8.kernels.records import LANES, WIDE
+from sparse8.kernels.records import GROUPED_TILE, LANES, WIDE
 
-GROUP_TILES = (LANES, 2 * LANES, 4 * LANES)
+GROUP_TILES = tuple(sorted({LANES, 2 * LANES, GROUPED_TILE}))
 FEATURE_TILES = tuple(sorted({16, 4 * LANES}))
 
 

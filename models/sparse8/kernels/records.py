@@ -5,6 +5,10 @@ from sparse8.kernels.isa.memory import Bytes, Float32, Floats, Int32, Ints, Long
 
 LANES = ISA.lanes
 STREAMS = ISA.streams
+#: The channels that share a run of the grouped layout, and the rows of its widest tile.
+GROUPED_STREAMS, GROUPED_TILE = (
+    (2 * STREAMS, 2 * LANES) if ISA.bound_by_loads else (STREAMS, 4 * LANES)
+)
 #: The length of the vectors that element-wise loops use.
 WIDE = 4 * LANES
 STRIP = 256
@@ -30,11 +34,12 @@ class RowQuantization(Struct):
 
 
 class Pass(Struct):
-    """One way to multiply a tile of rows: its two stages and the layout that they read."""
+    """One way to multiply a tile of rows: its three stages and the layout that they read."""
 
     rows: int
     prepare: int
     multiply: int
+    finish: int
     height: int
     weights: Ints
     starts: Longs
@@ -52,7 +57,7 @@ class Layer(Struct):
     #: By the number of rows left, up to MAX_TILE + 1: the pass to run next.
     passes: Pass
     schedule: Bytes
-    finish: int
+    finish_rows: int
     scales: Floats
     biases: Floats
     #: acc = sum + corrections - input zero point * weight_sums

@@ -22,10 +22,16 @@ GELU_TAIL = (
 
 
 @inlined
+def clipped_steps(scaled: Any, zero_point: int, low: int) -> Any:
+    """In the low bytes, clip(rint(scaled), low - zero_point, 255 - zero_point)."""
+    clipped = minimum(maximum(scaled, low - zero_point), 255 - zero_point)
+    return reinterpret(clipped + _ROUNDER, np.int32)
+
+
+@inlined
 def to_bytes(scaled: Any, zero_point: int, low: int, flip: int) -> Any:
     """clip(rint(scaled) + zero_point, low, 255) ^ flip. Clipping first keeps it from wrapping."""
-    clipped = minimum(maximum(scaled, low - zero_point), 255 - zero_point)
-    return convert(reinterpret(clipped + _ROUNDER, np.int32) + (zero_point + flip), np.uint8)
+    return convert(clipped_steps(scaled, zero_point, low), np.uint8) + (zero_point + flip)
 
 
 @inlined

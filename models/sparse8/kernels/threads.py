@@ -2,11 +2,11 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from threading import Lock
 
 from sparse8 import values
 from sparse8.errors import ParameterError
@@ -53,15 +53,24 @@ class Pool:
         """How many threads a job of this length should use."""
         return max(1, min(self.count, int(seconds / SECONDS_PER_THREAD)))
 
-    def map(self, function: Callable[..., int], parts: Sequence[tuple[Any, ...]]) -> list[int]:
-        """The caller works too, and takes back each part that no thread has started."""
-        try:
-            futures = [self._executor.submit(function, *part) for part in parts[1:]]
-        except RuntimeError:  # the interpreter is exiting, or may start no more threads
-            return [function(*part) for part in parts]
-        results = [function(*parts[0])]
-        for future, part in zip(futures, parts[1:], strict=True):
-            results.append(function(*part) if future.cancel() else future.result())
+    def run(self, share: Callable[[], int], threads: int) -> list[int]:
+        """Call `share` here and on other threads. Each call works until nothing is left."""
+        results, turns = [], [Lock() for _ in range(threads - 1)]
+
+        def help_out(turn: Lock) -> None:
+            if turn.acquire(blocking=False):
+                try:
+                    results.append(share())
+                finally:
+                    turn.release()
+
+        with suppress(RuntimeError):  # the interpreter is exiting, or may start no more threads
+            for turn in turns:
+                self._executor.submit(help_out, turn)
+        results.append(share())
+        # This waits for each helper at work, and shuts out those that have not begun.
+        for turn in turns:
+            turn.acquire()
         return results
 
 
@@ -73,11 +82,3 @@ if hasattr(os, "register_at_fork"):
 def set_num_threads(n: int) -> None:
     """Set how many threads one large call may use."""
     POOL.resize(values.integer(n, "the thread count", 1, MAX_THREADS, ParameterError))
-
-
-def spans(total: int, parts: int, unit: int) -> list[tuple[int, int]]:
-    """Cut `range(total)` into at most `parts` even spans, at multiples of `unit`."""
-    units = -(-total // unit)
-    parts = min(parts, units)
-    edges = [min(total, units * part // parts * unit) for part in range(parts + 1)]
-    return list(pairwise(edges))

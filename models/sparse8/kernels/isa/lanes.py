@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from sparse8.kernels.isa import ISA, llvm
+from sparse8.kernels.isa import ISA, llvm, x86
 from sparse8.kernels.isa.llvm import I8, I32
 from sparse8.kernels.isa.path import Value
 from sparse8.kernels.isa.primitive import Argument, Site, like_first, nothing, primitive
@@ -34,6 +34,38 @@ def dot(site: Site, sums: Argument, x: Argument, weights: Argument) -> Value:
 def pick(site: Site, window: Argument, indices: Argument) -> Value:
     """The group `window[indices[i]]` in lane i."""
     return ISA.pick(site.builder, window.value, indices.value)
+
+
+@primitive(nothing)
+def spread(site: Site, weights: Argument, source: Argument, count: Argument) -> None:
+    """Fill each of `count` registers with one group from `source`."""
+    builder = site.builder
+    for index in range(count.type.literal_value):
+        address = builder.gep(source.value, [I32(index)])
+        if not ISA.bound_by_loads:
+            weight = llvm.splat(builder, builder.load(address), LANES)
+        else:
+            if index % 4 == 0:
+                four = llvm.read(builder, address, ir.VectorType(I32, 4))
+                fours = llvm.shuffle(builder, four, four, (at % 4 for at in range(LANES)))
+                fours = x86.in_register(builder, fours)
+            picks = (at // 4 * 4 + index % 4 for at in range(LANES))
+            weight = llvm.shuffle(builder, fours, fours, picks)
+        builder.store(weight, builder.gep(weights.value, [I32(index)]))
+
+
+@primitive(_register)
+def low_bytes(site: Site, *four: Argument) -> Value:
+    """In each lane, the group made of that lane's low byte in four registers."""
+    builder, parts = site.builder, [each.value for each in four]
+    for bits in (8, 16):
+        low = llvm.filled(parts[0].type, 2**bits - 1)
+        shift = llvm.filled(parts[0].type, bits)
+        parts = [
+            builder.or_(builder.and_(even, low), builder.shl(builder.and_(odd, low), shift))
+            for even, odd in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    return parts[0]
 
 
 @primitive(nothing)

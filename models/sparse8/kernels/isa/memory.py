@@ -136,6 +136,12 @@ def settled(site: Site, pointer: Argument) -> Value:
     return site.builder.asm(signature, "", "=r,0", [pointer.value], False)
 
 
+@primitive(lambda *_: types.int64)
+def claim(site: Site, counter: Argument, count: Argument) -> Value:
+    """Add to a counter that threads share, and return what it was."""
+    return site.builder.atomic_rmw("add", counter.value, count.value, "monotonic")
+
+
 @primitive(lambda dtype, _: Pointer(dtype.instance_type))
 def local(site: Site, dtype: Argument, count: Argument) -> Value:
     """A constant number of elements on the stack, not yet set."""

@@ -25,6 +25,9 @@ class CpuPath:
     #: `pick` reaches this many groups, and its window starts at a multiple of `window_step`.
     window: int
     window_step: int = 1
+    #: Whether `dot` is cheaper than the loads that feed it. Then steps share windows, streams
+    #: share loads of weights, and the grouped layout has twice the streams on half the rows.
+    bound_by_loads: bool = False
     #: Whether `dot` takes x - 128 as int8, rather than x as uint8.
     signed_input: bool = True
     #: Whether `dot` comes out low by the magnitude of each negative weight.

@@ -48,7 +48,7 @@ def _pick_of_32(builder: Builder, address: Value, indices: Value) -> Value:
 
 def in_register(builder: Builder, vector: Value) -> Value:
     """An empty statement that keeps LLVM from folding a load into its user."""
-    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], False)
+    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], False)
 
 
 def _pick_of_8(builder: Builder, address: Value, indices: Value) -> Value:
@@ -67,7 +67,9 @@ AVX512_VNNI = CpuPath(
     pick=_pick_of_32,
     window=32,
     window_step=16,  # a cache line, so that no load straddles two
+    bound_by_loads=True,
     signed_input=False,
+    pick_cycles=0.35,
 )
 
 AVX_VNNI = CpuPath(
@@ -87,6 +89,7 @@ AVX512 = replace(
     name="avx512",
     features=X86_64_V4,
     dot=_dot_by_pairs,
+    bound_by_loads=False,
     signed_input=True,
     complements_input=True,
     panel_bytes=24 * 1024,

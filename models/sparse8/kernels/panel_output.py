@@ -1,0 +1,116 @@
+"""The output stage after a panel multiply, whose sums are `[channel][row]`."""
+
+from typing import Any
+
+import numpy as np
+
+from sparse8.kernels.isa.lanes import low_bytes, transpose, zeros
+from sparse8.kernels.isa.memory import Bytes, Ints, invoke, local
+from sparse8.kernels.isa.vector import convert, load, registers, reinterpret, store, store_first
+from sparse8.kernels.jit import Stage, inlined
+from sparse8.kernels.output import channel_terms, requantizes
+from sparse8.kernels.records import (
+    FP32,
+    INT8,
+    LANES,
+    OK,
+    RELU,
+    STRIP,
+    SUMS_PITCH,
+    WIDE,
+    Layer,
+    RowQuantization,
+)
+from sparse8.kernels.rounding import clipped_steps
+
+#: Rows that are transposed at once: few enough to stay in the first-level cache.
+_TURNED_ROWS = 16
+_TURNED_SUMS = _TURNED_ROWS * SUMS_PITCH
+
+
+@inlined
+def _steps(terms: Any, channel: int, top: int) -> Any:
+    """A register of one channel's outputs, less their zero point."""
+    sums, tile, offsets, shifts, scales, zero_point, low = terms
+    real = convert(load(sums + (channel * tile + top), LANES) + offsets[channel], np.float32)
+    return clipped_steps((real + shifts[channel]) * scales[channel], zero_point, low)
+
+
+@inlined
+def _requantize(
+    layers: Layer,
+    sums: Ints,
+    tile: int,
+    rows: int,
+    first: int,
+    quantization: RowQuantization,
+    flip: int,
+    out: Bytes,
+) -> None:
+    """Making bytes first leaves a quarter as much to transpose."""
+    out_features = layers[0].out_features
+    count = min(STRIP, out_features - first)
+    offsets = local(np.int32, STRIP)
+    scales, shifts = local(np.float32, STRIP), local(np.float32, STRIP)
+    channel_terms(layers, first, count, quantization, True, offsets, scales, shifts)
+    zero_point = quantization[0].output_zero_point
+    low = zero_point if quantization[0].activation == RELU else 0
+    terms = sums, tile, offsets, shifts, scales, zero_point, low
+    square = registers(zeros(), LANES)
+    for left in range(0, count, WIDE):
+        for top in range(0, rows, LANES):
+            for group in range(LANES):
+                at = left + 4 * group
+                square[group] = low_bytes(
+                    _steps(terms, at, top),
+                    _steps(terms, at + 1, top),
+                    _steps(terms, at + 2, top),
+                    _steps(terms, at + 3, top),
+                )
+            transpose(square)
+            for row in range(min(LANES, rows - top)):
+                quantized = reinterpret(square[row], np.uint8) + (zero_point + flip)
+                target = out + ((top + row) * out_features + first + left)
+                store_first(target, quantized, count - left)
+
+
+@inlined
+def _to_rows(sums: Ints, tile: int, rows: int, channels: int, by_row: Ints) -> None:
+    square = registers(zeros(), LANES)
+    for left in range(0, channels, LANES):
+        for top in range(0, rows, LANES):
+            for channel in range(LANES):
+                square[channel] = load(sums + ((left + channel) * tile + top), LANES)
+            transpose(square)
+            for row in range(LANES):
+                store(by_row + ((top + row) * SUMS_PITCH + left), square[row])
+
+
+@Stage
+def finish(
+    layers: Layer,
+    sums: Ints,
+    tile: int,
+    rows: int,
+    first: int,
+    quantization: RowQuantization,
+    per_row: int,
+    datatype: int,
+    out: Bytes,
+) -> int:
+    if not per_row and requantizes(quantization, datatype):
+        flip = 0x80 if datatype == INT8 else 0
+        _requantize(layers, sums, tile, rows, first, quantization, flip, out)
+        return OK
+
+    layer, status = layers[0], OK
+    by_row = local(np.int32, _TURNED_SUMS)
+    row_bytes = layer.out_features * (4 if datatype >= FP32 else 1)
+    for top in range(0, rows, _TURNED_ROWS):
+        some = min(_TURNED_ROWS, rows - top)
+        _to_rows(sums + top, tile, some, min(STRIP, layer.out_features - first), by_row)
+        given, target = quantization + top * per_row, out + top * row_bytes
+        status |= invoke(
+            layer.finish_rows, layers, by_row, tile, some, first, given, per_row, datatype, target
+        )
+    return status
