@@ -33,7 +33,7 @@ UNROLL = 2
 #: The steps that share a window, and so its loads.
 WINDOW_STEPS = UNROLL if ISA.bound_by_loads else 1
 _PAST_THE_END = 2**31 - 1
-_UNSORTED = np.empty(0, np.int64)
+_UNSORTED, _NO_PICKS = np.empty(0, np.int64), np.empty((0, 1), np.uint8)
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,9 @@ def windowed(groups: Groups, by_length: bool = False) -> LaneLayout:
 
 
 def dense(groups: Groups, height: int = DENSE_HEIGHT) -> LaneLayout:
+    if height == 1:  # each group is a step already
+        steps = groups.weights[: groups.starts[-1], None]
+        return LaneLayout(1, groups.starts, groups.indices, _NO_PICKS, steps, _UNSORTED, False)
     return _pack(groups, _UNSORTED, height, 1, 1, 1)
 
 

@@ -18,7 +18,7 @@ from sparse8.errors import LimitError
 from sparse8.kernels import lane_layout
 from sparse8.kernels.groups import Groups
 from sparse8.kernels.isa import ISA
-from sparse8.kernels.isa.memory import Bytes, Ints, Longs, Shorts, aligned_zeros
+from sparse8.kernels.isa.memory import Bytes, Ints, Longs, Shorts, aligned_zeros, retyped
 from sparse8.kernels.jit import Kernel, inlined
 from sparse8.kernels.records import GROUPED_STREAMS, GROUPED_TILE, LANES, STRIP, WIDE
 from sparse8.values import Array
@@ -59,6 +59,12 @@ class PanelLayout:
 def steps_of(run: Ints, streams: int) -> range:
     """A run starts where the one before it ends."""
     return range(np.int64(run[1 - (RUN_HEAD + streams)]), np.int64(run[1]))
+
+
+@inlined
+def column_at(columns: Shorts, index: int) -> int:
+    """`columns[index]`, for a constant index. Each four share one load."""
+    return int(retyped(columns, np.int64)[index >> 2] >> 16 * (index & 3) & 0xFFFF)
 
 
 def chunk_features(in_features: int, tile: int) -> int:

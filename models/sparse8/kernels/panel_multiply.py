@@ -4,9 +4,9 @@ import numpy as np
 
 from sparse8.kernels.isa.lanes import dot, interleave, spread, zeros
 from sparse8.kernels.isa.memory import Bytes, Ints, retyped, settled
-from sparse8.kernels.isa.vector import broadcast, load, registers, store
+from sparse8.kernels.isa.vector import load, registers, store
 from sparse8.kernels.jit import Stage
-from sparse8.kernels.panel_layout import RUN_HEAD, steps_of
+from sparse8.kernels.panel_layout import RUN_HEAD, column_at, steps_of
 from sparse8.kernels.prepare import FEATURE_TILES, GROUP_TILES
 from sparse8.kernels.records import GROUPED_STREAMS, LANES, STREAMS, STRIP, Pass
 
@@ -31,11 +31,9 @@ def _grouped(tile: int) -> Stage:
                     totals[at] = load(source + at % width * LANES, LANES)
             for step in steps_of(run, GROUPED_STREAMS):
                 spread(weight, weights + step * GROUPED_STREAMS, GROUPED_STREAMS)
-                # One load gives four streams their places.
-                places = retyped(columns + step * GROUPED_STREAMS, np.int64)
+                places = columns + step * GROUPED_STREAMS
                 for stream in range(GROUPED_STREAMS):
-                    place = places[stream >> 2] >> 16 * (stream & 3) & 0xFFFF
-                    x = retyped(chunk + place * width, np.int32)
+                    x = retyped(chunk + column_at(places, stream) * width, np.int32)
                     if width > 2:
                         x = settled(x)
                     for part in range(width):
@@ -60,7 +58,7 @@ def _gathered(tile: int, depth: int) -> Stage:
     ) -> int:
         layout = plan[0]
         weights, columns, height = layout.weights, layout.columns, layout.height
-        x = registers(zeros(), width)
+        x, weight = registers(zeros(), width), registers(zeros(), depth)
         for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
             run = layout.runs + index * (RUN_HEAD + 1)
             chunk = panel + run[0] * tile
@@ -74,16 +72,16 @@ def _gathered(tile: int, depth: int) -> Stage:
                     features = columns + 4 * step
                     interleave(
                         x,
-                        load(chunk + features[0] * tile, tile),
-                        load(chunk + features[1] * tile, tile),
-                        load(chunk + features[2] * tile, tile),
-                        load(chunk + features[3] * tile, tile),
+                        load(chunk + column_at(features, 0) * tile, tile),
+                        load(chunk + column_at(features, 1) * tile, tile),
+                        load(chunk + column_at(features, 2) * tile, tile),
+                        load(chunk + column_at(features, 3) * tile, tile),
                     )
+                    spread(weight, weights + (step * height + top), depth)
                     for channel in range(depth):
-                        weight = broadcast(weights[step * height + top + channel], LANES)
                         for part in range(width):
                             at = channel * width + part
-                            totals[at] = dot(totals[at], x[part], weight)
+                            totals[at] = dot(totals[at], x[part], weight[channel])
                 for at in range(count):
                     store(target + at * LANES, totals[at])
         return 0

@@ -39,10 +39,10 @@ def pick(site: Site, window: Argument, indices: Argument) -> Value:
 @primitive(nothing)
 def spread(site: Site, weights: Argument, source: Argument, count: Argument) -> None:
     """Fill each of `count` registers with one group from `source`."""
-    builder = site.builder
-    for index in range(count.type.literal_value):
+    builder, total = site.builder, count.type.literal_value
+    for index in range(total):
         address = builder.gep(source.value, [I32(index)])
-        if not ISA.bound_by_loads:
+        if total % 4 or not ISA.bound_by_loads:
             weight = llvm.splat(builder, builder.load(address), LANES)
         else:
             if index % 4 == 0:
