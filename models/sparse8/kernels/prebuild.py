@@ -10,13 +10,13 @@ import sys
 
 from sparse8.kernels.isa import PATHS, baseline_environment
 
-_VECTOR_PATHS = {"x86_64": ("avx512vnni", "avxvnni", "avx512", "avx2"), "aarch64": ("neon",)}
-
 
 def prebuild(directory: str) -> None:
     inherited = {name: value for name, value in os.environ.items() if name != "SPARSE8_PREBUILT"}
-    for name in (*_VECTOR_PATHS.get(platform.machine(), ()), "portable"):
-        target = baseline_environment(PATHS[name])
+    for name, path in PATHS.items():
+        if path.machine not in (None, platform.machine()):
+            continue
+        target = baseline_environment(path)
         subprocess.run(
             [sys.executable, "-c", "import sparse8.kernels as k; k.warm_up()"],
             env=inherited | target | {"SPARSE8_ISA": name, "SPARSE8_CACHE_DIR": directory},

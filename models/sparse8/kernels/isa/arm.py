@@ -21,6 +21,7 @@ def _pick(builder: Builder, address: Value, indices: Value) -> Value:
 
 NEON = CpuPath(
     name="neon",
+    machine="aarch64",
     baseline="generic",
     features=("neon", "dotprod"),
     lanes=4,

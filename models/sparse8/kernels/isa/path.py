@@ -11,6 +11,8 @@ Builder: TypeAlias = Any
 @dataclass(frozen=True)
 class CpuPath:
     name: str
+    #: As `platform.machine()` names it on Linux; None for any.
+    machine: str | None
     #: The oldest LLVM CPU model that runs this path, and the features that the path needs.
     baseline: str
     features: tuple[str, ...]

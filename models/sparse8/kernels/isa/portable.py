@@ -31,6 +31,7 @@ def _pick(builder: Builder, address: Value, indices: Value) -> Value:
 
 PORTABLE = CpuPath(
     name="portable",
+    machine=None,
     baseline="generic",
     features=(),
     lanes=4,

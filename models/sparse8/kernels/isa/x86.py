@@ -59,6 +59,7 @@ def _pick_of_8(builder: Builder, address: Value, indices: Value) -> Value:
 
 AVX512_VNNI = CpuPath(
     name="avx512vnni",
+    machine="x86_64",
     baseline="x86-64-v4",
     features=(*X86_64_V4, "avx512vnni"),
     lanes=16,
@@ -74,6 +75,7 @@ AVX512_VNNI = CpuPath(
 
 AVX_VNNI = CpuPath(
     name="avxvnni",
+    machine="x86_64",
     baseline="x86-64-v3",
     features=(*X86_64_V3, "avxvnni"),
     lanes=8,
@@ -100,6 +102,7 @@ AVX512 = replace(
 
 AVX2 = CpuPath(
     name="avx2",
+    machine="x86_64",
     baseline="x86-64-v3",
     features=X86_64_V3,
     lanes=8,
