@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparse8.dense import state_from_dense
+from sparse8.spec.dense import state_from_dense
 
 PAIRS = {
     "input_scale": 0.02,

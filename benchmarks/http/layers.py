@@ -1,6 +1,6 @@
 import numpy as np
 
-from sparse8.dense import state_from_dense
+from sparse8.spec.dense import state_from_dense
 
 
 def random_state(out_features, in_features, sparsity):

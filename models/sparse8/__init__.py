@@ -4,36 +4,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sparse8.csr import CsrMatrix as CsrMatrix
     from sparse8.errors import Sparse8Error as Sparse8Error
-    from sparse8.formats.files import load as load
-    from sparse8.formats.files import save as save
     from sparse8.kernels.threads import set_num_threads as set_num_threads
-    from sparse8.layer import SparseLinear as SparseLinear
-    from sparse8.model import Model as Model
     from sparse8.pruning import compress as compress
-    from sparse8.quantization import choose_qparams as choose_qparams
-    from sparse8.quantization import dequantize as dequantize
-    from sparse8.quantization import min_max as min_max
-    from sparse8.quantization import quantize as quantize
-    from sparse8.quantization import requantization_scales as requantization_scales
-    from sparse8.quantization import requantize as requantize
+    from sparse8.runtime.csr import CsrMatrix as CsrMatrix
+    from sparse8.runtime.files import load as load
+    from sparse8.runtime.files import save as save
+    from sparse8.runtime.layer import SparseLinear as SparseLinear
+    from sparse8.runtime.model import Model as Model
+    from sparse8.runtime.quantization import choose_qparams as choose_qparams
+    from sparse8.runtime.quantization import dequantize as dequantize
+    from sparse8.runtime.quantization import min_max as min_max
+    from sparse8.runtime.quantization import quantize as quantize
+    from sparse8.runtime.quantization import requantization_scales as requantization_scales
+    from sparse8.runtime.quantization import requantize as requantize
+
+__version__ = "0.1.0"
 
 # Names load on first use, so that reading a file or printing help doesn't wait for Numba.
 _HOMES = {
-    "CsrMatrix": "csr",
-    "Model": "model",
+    "CsrMatrix": "runtime.csr",
+    "Model": "runtime.model",
     "Sparse8Error": "errors",
-    "SparseLinear": "layer",
-    "choose_qparams": "quantization",
+    "SparseLinear": "runtime.layer",
+    "choose_qparams": "runtime.quantization",
     "compress": "pruning",
-    "dequantize": "quantization",
-    "load": "formats.files",
-    "min_max": "quantization",
-    "quantize": "quantization",
-    "requantization_scales": "quantization",
-    "requantize": "quantization",
-    "save": "formats.files",
+    "dequantize": "runtime.quantization",
+    "load": "runtime.files",
+    "min_max": "runtime.quantization",
+    "quantize": "runtime.quantization",
+    "requantization_scales": "runtime.quantization",
+    "requantize": "runtime.quantization",
+    "save": "runtime.files",
     "set_num_threads": "kernels.threads",
 }
 __all__ = list(_HOMES)

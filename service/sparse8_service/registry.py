@@ -6,8 +6,8 @@ from contextlib import suppress
 from time import monotonic
 
 from sparse8.errors import Sparse8Error, shown
-from sparse8.layer import SparseLinear
-from sparse8.model import Model
+from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime.model import Model
 from sparse8_service import conversion
 from sparse8_service.catalog import LEASE_SECONDS, Catalog
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError

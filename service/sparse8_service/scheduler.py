@@ -10,9 +10,9 @@ from collections import deque
 from dataclasses import dataclass
 from time import perf_counter
 
-from sparse8.model import Model
-from sparse8.parameters import Plan
-from sparse8.values import Array
+from sparse8.runtime import Plan
+from sparse8.runtime.model import Model
+from sparse8.spec.values import Array
 from sparse8_service.metrics import Metrics
 from sparse8_service.pool import Pool
 
@@ -82,9 +82,9 @@ class Scheduler:
         outcomes: list[Array | Exception]
         try:
             if len(calls) == 1:
-                outcomes = [model.run(calls[0].x, calls[0].plan)]
+                outcomes = [model.execute(calls[0].x, calls[0].plan)]
             else:
-                outcomes = [*model.run_merged([(call.x, call.plan) for call in calls])]
+                outcomes = [*model.execute_merged([(call.x, call.plan) for call in calls])]
         except Exception as error:
             outcomes = [error] * len(calls)
         self._metrics.compute_seconds.observe(perf_counter() - started)

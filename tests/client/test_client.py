@@ -8,7 +8,7 @@ import pytest
 
 import sparse8
 from sparse8 import formats
-from sparse8.state import PYTORCH_FIELDS
+from sparse8.spec.state import PYTORCH_FIELDS
 from sparse8_client import AsyncClient, ClientError, ServerError, sources
 from tests.pruning.samples import activations, float_layer
 

@@ -8,7 +8,7 @@ from sparse8 import Sparse8Error, formats
 from sparse8.formats import qcir
 from sparse8.formats.qcir import Encoding, Tensor, codec
 from sparse8.formats.qcir.tensors import DTYPES, KINDS, ROLES
-from sparse8.state import LayerState
+from sparse8.spec.state import LayerState
 from tests import reference
 from tests.formats.samples import CHAIN
 from tests.layers import random_state

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
-from sparse8.state import PYTORCH_FIELDS
+from sparse8.spec.state import PYTORCH_FIELDS
 from tests.layers import assert_same
 from tests.servers import running_server
 from tests.service.calls import connect, infer

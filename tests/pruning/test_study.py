@@ -3,7 +3,7 @@ import pytest
 from scipy.special import erf
 
 import sparse8
-from sparse8.pruning.floats import FloatLayer
+from sparse8.pruning.float_layer import FloatLayer
 from sparse8.pruning.study import Study, hold_out
 from tests.pruning.samples import activations, float_layer, real_weights, relative_error
 

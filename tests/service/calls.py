@@ -7,7 +7,7 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from sparse8 import formats
-from sparse8.state import LayerState
+from sparse8.spec.state import LayerState
 
 DATATYPES = {"UINT8": "u1", "INT8": "i1", "INT32": "i4", "FP16": "f2", "FP32": "f4", "FP64": "f8"}
 JSON_LENGTH = "Inference-Header-Content-Length"

@@ -5,13 +5,15 @@ from importlib import import_module
 from os import PathLike
 from pathlib import PurePath
 
-from sparse8 import values
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.formats import json as json
-from sparse8.formats.contents import Contents
-from sparse8.formats.limits import DEFAULT_LIMITS
+from sparse8.formats.atomic import write_atomically as write_atomically
+from sparse8.formats.contents import Contents as Contents
+from sparse8.formats.float_tensors import read_tensors as read_tensors
+from sparse8.formats.limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from sparse8.formats.limits import Limits as Limits
-from sparse8.state import LayerState, check_chain
+from sparse8.spec import values
+from sparse8.spec.state import LayerState, check_chain
 
 READABLE = ("json", "safetensors", "pytorch", "onnx", "qcir")
 WRITABLE = ("json", "safetensors", "qcir")
@@ -64,6 +66,11 @@ def write(states: Sequence[LayerState], format: str) -> bytes:
     check_chain(states)
     data: bytes = import_module(f"{__name__}.{format}").write(states)
     return data
+
+
+def write_file(states: Sequence[LayerState], path: str | PathLike[str]) -> None:
+    """Replace the file all at once, in the format that its extension names."""
+    write_atomically(path, write(states, format_of(path)))
 
 
 def _likely_format(data: bytes) -> str | None:

@@ -9,7 +9,8 @@ from typing import Any
 
 from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
 from sparse8.formats.limits import Limits
-from sparse8.state import ACTIVATIONS, LayerState, check_chain
+from sparse8.spec.activations import ACTIVATIONS
+from sparse8.spec.state import LayerState, check_chain
 
 COMPRESS_HINT = "prune and quantize float weights with `sparse8 compress`"
 _MOST_LISTED = 200

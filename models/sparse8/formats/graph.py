@@ -10,9 +10,10 @@ import numpy as np
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.contents import COMPRESS_HINT, Contents, Entry, cannot_chain
-from sparse8.formats.weights import Pair, Weights, pair_fields
-from sparse8.state import LayerState
-from sparse8.values import Array
+from sparse8.formats.weights import Weights, pair_fields
+from sparse8.spec.parameters import Pair
+from sparse8.spec.state import LayerState
+from sparse8.spec.values import Array
 
 Role = Literal["linear", "bias", "relu", "gelu", "recode", "identity", "enter", "other"]
 """`recode` quantizes or dequantizes a layer's output; `enter` quantizes the next one's input."""
@@ -24,7 +25,7 @@ def nothing() -> None:
 
 
 @dataclass(eq=False)
-class Step:
+class Operator:
     """An operator. Its constants are read by the callables, and only if its layer is picked."""
 
     role: Role
@@ -45,12 +46,16 @@ class Step:
 
 class Graph:
     def __init__(
-        self, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str], folds_relu: bool
+        self,
+        steps: Sequence[Operator],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        folds_relu: bool,
     ) -> None:
         """With `folds_relu`, an output pair that has no negative values stands for a ReLU."""
         self._inputs, self._outputs, self._folds_relu = inputs, set(outputs), folds_relu
-        self._users: dict[str, list[Step]] = defaultdict(list)
-        self._layers: dict[str, Step] = {}
+        self._users: dict[str, list[Operator]] = defaultdict(list)
+        self._layers: dict[str, Operator] = {}
         made = set(inputs)
         for step in steps:
             for tensor in step.inputs:
@@ -83,11 +88,11 @@ class Graph:
         }
         return Contents(entries, obstacle)
 
-    def _next(self, tensor: str) -> Step | None:
+    def _next(self, tensor: str) -> Operator | None:
         users = self._users.get(tensor, ())
         return users[0] if len(users) == 1 and tensor not in self._outputs else None
 
-    def _tail(self, layer: Step, gelu: bool = True) -> list[Step]:
+    def _tail(self, layer: Operator, gelu: bool = True) -> list[Operator]:
         """The layer, and the steps after it that fold into it."""
         tail, allowed = [layer], {"recode", "identity", "relu"}
         allowed |= {"gelu"} if gelu else set()
@@ -98,7 +103,7 @@ class Graph:
                 allowed -= {"bias"} if step.role == "bias" else {"bias", "relu", "gelu"}
         return tail
 
-    def _chain(self) -> tuple[list[Step], str | None]:
+    def _chain(self) -> tuple[list[Operator], str | None]:
         """The layers in running order, or why the graph is not a plain chain."""
         if len(self._inputs) != 1 or len(self._outputs) != 1:
             counts = f"{len(self._inputs)} inputs and {len(self._outputs)} outputs"
@@ -120,10 +125,10 @@ class Graph:
             tensor = step.outputs[0]
         return order, None if len(order) == len(self._layers) else "some layers feed no output"
 
-    def _decode_before(self, layer: Step, following: str, is_stated: bool) -> LayerState:
+    def _decode_before(self, layer: Operator, following: str, is_stated: bool) -> LayerState:
         """If the layer feeds `following`, all that lies between must be run or refused."""
         target = self._layers.get(following)
-        pending: list[tuple[Step, Step | None]] = [(self._tail(layer)[-1], None)]
+        pending: list[tuple[Operator, Operator | None]] = [(self._tail(layer)[-1], None)]
         seen, feeds = set(), False
         while pending:
             step, blocker = pending.pop()
@@ -137,7 +142,7 @@ class Graph:
                     pending.append((user, blocker or (None if user.role in _GLUE else user)))
         return self._decode(layer, gelu=feeds)
 
-    def _decode(self, layer: Step, gelu: bool) -> LayerState:
+    def _decode(self, layer: Operator, gelu: bool) -> LayerState:
         assert layer.weights
         weights = layer.weights()
         tail = self._tail(layer, gelu)
@@ -164,7 +169,7 @@ class Graph:
         return weights.to_state(bias, **fields, **pair_fields("output", output))
 
 
-def _check_takes(step: Step, written: Pair | None) -> None:
+def _check_takes(step: Operator, written: Pair | None) -> None:
     if (read := step.takes()) != written:
         raise FormatError(
             f"{step.label} reads its input with the pair {read}; it must be {written}, as written"

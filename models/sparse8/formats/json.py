@@ -10,7 +10,7 @@ import orjson
 from sparse8.errors import FormatError, LimitError, StateError, shown
 from sparse8.formats.contents import Contents
 from sparse8.formats.limits import Limits
-from sparse8.state import LayerState
+from sparse8.spec.state import LayerState
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)

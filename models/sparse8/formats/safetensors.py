@@ -16,7 +16,7 @@ from sparse8.formats import json, tensorfile
 from sparse8.formats.contents import COMPRESS_HINT, Contents
 from sparse8.formats.limits import Limits
 from sparse8.formats.tensorfile import Stored
-from sparse8.state import LayerState
+from sparse8.spec.state import LayerState
 
 FORMAT_VERSION = "1"
 _VERSION, _LAYERS, _CHECKSUM = "sparse8.version", "sparse8.layers", "sparse8.sha256"

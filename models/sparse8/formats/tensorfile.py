@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 
 from sparse8.errors import FormatError, shown
-from sparse8.values import Array
+from sparse8.spec.values import Array
 
 _DTYPES = {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")

@@ -5,14 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sparse8 import values
-from sparse8.dense import state_from_dense
 from sparse8.errors import FormatError
-from sparse8.state import WEIGHT_OFFSET, LayerState
-from sparse8.values import Array
-
-Pair = tuple[float, int]
-"""A scale, and a zero point as that of a uint8 tensor."""
+from sparse8.spec import values
+from sparse8.spec.dense import state_from_dense
+from sparse8.spec.state import WEIGHT_OFFSET, LayerState
+from sparse8.spec.values import Array
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from sparse8.kernels.isa.memory import CACHE_LINE, Bytes, Floats, Ints, Longs, l
 from sparse8.kernels.isa.vector import broadcast, load, load_first, store, store_first
 from sparse8.kernels.jit import Kernel
 from sparse8.kernels.records import LANES
-from sparse8.values import Array
+from sparse8.spec.values import Array
 
 _NARROW, _BROAD = LANES, 4 * LANES
 

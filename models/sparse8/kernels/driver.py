@@ -26,7 +26,7 @@ from sparse8.kernels.records import (
     Layer,
     RowQuantization,
 )
-from sparse8.values import LARGEST_FLOAT, SMALLEST_NORMAL
+from sparse8.spec.values import LARGEST_FLOAT, SMALLEST_NORMAL
 
 #: For each row of a tile.
 _SUMS_BYTES = 4 * SUMS_PITCH

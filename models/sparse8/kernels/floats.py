@@ -19,8 +19,9 @@ from sparse8.kernels.isa.vector import (
 from sparse8.kernels.jit import Kernel, inlined
 from sparse8.kernels.records import INPUT_NOT_FINITE, OK, WIDE, RowQuantization
 from sparse8.kernels.rounding import to_bytes
+from sparse8.spec.parameters import DYNAMIC_OPTIONS
 
-PRESERVE_SPARSITY, POWER_OF_TWO, REDUCE_RANGE = 1, 2, 4
+PRESERVE_SPARSITY, POWER_OF_TWO, REDUCE_RANGE = DYNAMIC_OPTIONS.values()
 _SMALL_SCALE = float(np.float32(6.1e-5))
 
 

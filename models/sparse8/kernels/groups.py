@@ -15,8 +15,8 @@ import numpy as np
 from sparse8.kernels.isa.memory import Bytes, Ints, Longs, SignedBytes, local, retyped
 from sparse8.kernels.jit import Kernel, inlined
 from sparse8.kernels.records import CHANNEL_UNIT
-from sparse8.state import WEIGHT_OFFSET, LayerState
-from sparse8.values import Array
+from sparse8.spec.state import WEIGHT_OFFSET, LayerState
+from sparse8.spec.values import Array
 
 #: Flips the top bit of a group's bytes, which moves them between uint8 and int8.
 SIGN_BITS = -0x7F7F7F80

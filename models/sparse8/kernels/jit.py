@@ -22,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, and never raise.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "boundscheck": False}
+#: The definitions whose constants are compiled into kernels.
+_CONSTANTS = "spec/activations.py", "spec/parameters.py"
 _PREBUILT = os.environ.get("SPARSE8_PREBUILT")
 
 if _PREBUILT:
@@ -38,7 +40,8 @@ def _temporary_root() -> tempfile.TemporaryDirectory[str]:
 def cache_directory() -> Path:
     """Keyed by the CPU path and every kernel file: Numba knows only of the function's own file."""
     digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    package = Path(__file__).parents[1]
+    for source in sorted([*package.glob("kernels/**/*.py"), *map(package.joinpath, _CONSTANTS)]):
         digest.update(source.read_bytes())
     key = f"{isa.ISA.name}-{digest.hexdigest()[:16]}"
     directory = Path(

@@ -25,7 +25,7 @@ from sparse8.kernels.isa import ISA
 from sparse8.kernels.isa.memory import Bytes, Ints, Longs, aligned_zeros, local
 from sparse8.kernels.jit import Kernel
 from sparse8.kernels.records import LANES, STREAMS, STRIP
-from sparse8.values import Array
+from sparse8.spec.values import Array
 
 DENSE_HEIGHT = STREAMS * LANES
 #: A band of the windowed layout has a multiple of this many steps.

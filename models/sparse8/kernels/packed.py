@@ -10,8 +10,8 @@ from sparse8.kernels import groups as grouping
 from sparse8.kernels.isa import ISA
 from sparse8.kernels.records import LANES, MAX_TILE, STRIP, Layer, Pass
 from sparse8.kernels.threads import POOL, SECONDS_PER_THREAD
-from sparse8.state import LayerState
-from sparse8.values import Array
+from sparse8.spec.state import LayerState
+from sparse8.spec.values import Array
 
 _CYCLES_A_SECOND = 3e9
 #: With more, threads end closer together, but more of them prepare the same panel.

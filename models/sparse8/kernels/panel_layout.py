@@ -21,7 +21,7 @@ from sparse8.kernels.isa import ISA
 from sparse8.kernels.isa.memory import Bytes, Ints, Longs, Shorts, aligned_zeros, retyped
 from sparse8.kernels.jit import Kernel, inlined
 from sparse8.kernels.records import GROUPED_STREAMS, GROUPED_TILE, LANES, STRIP, WIDE
-from sparse8.values import Array
+from sparse8.spec.values import Array
 
 RUN_HEAD = 2
 #: Where a run short of channels sends its spare sums.

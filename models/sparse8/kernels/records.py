@@ -2,6 +2,8 @@
 
 from sparse8.kernels.isa import ISA
 from sparse8.kernels.isa.memory import Bytes, Float32, Floats, Int32, Ints, Longs, Shorts, Struct
+from sparse8.spec import activations
+from sparse8.spec.parameters import DATATYPES
 
 LANES = ISA.lanes
 STREAMS = ISA.streams
@@ -18,8 +20,10 @@ MAX_TILE = 64
 #: Elements between the rows of a strip's sums. The slack keeps rows off each other's cache sets.
 SUMS_PITCH = STRIP + 16
 
-UINT8, INT8, FP32, INT32 = range(4)
-NONE, RELU, GELU = range(3)
+DATATYPE_CODES = {dtype: code for code, dtype in enumerate(DATATYPES.values())}
+UINT8, INT8, FP32, INT32 = DATATYPE_CODES.values()
+ACTIVATION_CODES = {name: code for code, name in enumerate(activations.ACTIVATIONS)}
+RELU, GELU = ACTIVATION_CODES[activations.RELU], ACTIVATION_CODES[activations.GELU]
 OK, BAD_SCALE, OUTPUT_NOT_FINITE, INPUT_NOT_FINITE = range(4)
 
 

@@ -6,19 +6,10 @@ import numpy as np
 
 from sparse8.kernels.isa.vector import convert, maximum, minimum, reinterpret
 from sparse8.kernels.jit import inlined
+from sparse8.spec.activations import GELU_TAIL
 
 #: Adding this to a small float leaves it, rounded half to even, in the low bits.
 _ROUNDER = 1.5 * 2**23
-#: A minimax fit of p, highest power first, in  a * (1 - Phi(a)) = a / 2 / p(a) ** 16.
-GELU_TAIL = (
-    6.33294985e-6,
-    4.13840608e-5,
-    5.9717433e-5,
-    3.24931601e-3,
-    0.0211572964,
-    0.0498641357,
-    1.0,
-)
 
 
 @inlined

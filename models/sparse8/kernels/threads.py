@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 
-from sparse8 import values
 from sparse8.errors import ParameterError
+from sparse8.spec import values
 
 MAX_THREADS = 1024
 #: Waking a thread takes tens of microseconds, so each must get at least this much work.
@@ -35,7 +35,7 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/
     return quota
 
 
-def default_count() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, int(min(cores or 1, cpu_quota())))
 
@@ -74,7 +74,7 @@ class Pool:
         return results
 
 
-POOL = Pool(default_count())
+POOL = Pool(usable_cores())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: POOL.resize(POOL.count))
 

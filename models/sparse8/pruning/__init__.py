@@ -2,9 +2,13 @@
 
 from typing import Any
 
-from sparse8.layer import SparseLinear
 from sparse8.pruning.chain import DEFAULT_SPARSITY, Compressor
-from sparse8.pruning.floats import FloatLayer, calibration_rows
+from sparse8.pruning.checkpoint import find_layers
+from sparse8.pruning.float_layer import FloatLayer, calibration_rows
+from sparse8.pruning.study import BATCHES, Study, Trial
+from sparse8.runtime.layer import SparseLinear
+
+__all__ = ["BATCHES", "Study", "Trial", "compress", "find_layers"]
 
 
 def compress(
@@ -26,4 +30,5 @@ def compress(
     """
     layer = FloatLayer.parse(weight, bias, activation)
     rows = None if calibration is None else calibration_rows(calibration, layer)
-    return Compressor([layer], block, rows, static).run([sparsity]).layers[0]
+    compressed = Compressor([layer], block, rows, static).compress([sparsity])
+    return SparseLinear(compressed.states[0])

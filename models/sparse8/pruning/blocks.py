@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sparse8.dense import as_blocks, occupied_blocks
-from sparse8.values import Array
+from sparse8.spec.dense import as_blocks, occupied_blocks
+from sparse8.spec.values import Array
 
 
 def sparsity_of(weight: Array, block: tuple[int, int]) -> float:

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from sparse8 import values
-from sparse8.dense import block_shape
 from sparse8.errors import ParameterError, shown
-from sparse8.layer import SparseLinear
 from sparse8.pruning import refit
 from sparse8.pruning.blocks import has_blocks_to_lose, largest_blocks
-from sparse8.pruning.floats import FloatLayer, distinct_rows, require_rows, rows_needed
-from sparse8.quantization import choose_qparams, min_max
-from sparse8.values import Array
+from sparse8.pruning.float_layer import FloatLayer, distinct_rows, require_rows, rows_needed
+from sparse8.runtime.quantization import choose_qparams, min_max
+from sparse8.spec import values
+from sparse8.spec.activations import NONE
+from sparse8.spec.dense import block_shape, state_from_dense
+from sparse8.spec.state import LayerState
+from sparse8.spec.values import Array
 
 DEFAULT_SPARSITY = 0.8
 
@@ -28,7 +29,7 @@ class Compressed:
     """A chain after pruning, and the same after quantizing."""
 
     pruned: list[FloatLayer]
-    layers: list[SparseLinear]
+    states: list[LayerState]
 
 
 class Compressor:
@@ -47,7 +48,7 @@ class Compressor:
         elif static:
             raise ParameterError("static needs calibration, to choose the pairs from")
 
-    def run(
+    def compress(
         self, sparsities: Sequence[float], progress: Callable[[float], None] = lambda share: None
     ) -> Compressed:
         """Compress each layer at its sparsity. `progress` hears the share of the work done."""
@@ -76,7 +77,7 @@ class Compressor:
                     pairs = _pair("input", x) | _pair("output", y) if self.static else {}
                     exact, x = layer.finish(product), y
             done.pruned.append(pruned)
-            done.layers.append(_packed(pruned, self.block, pairs))
+            done.states.append(_quantized(pruned, self.block, pairs))
         return done
 
 
@@ -87,10 +88,10 @@ def quantize_weights(weight: Array) -> tuple[Array, Array]:
     return np.rint(weight / scales[:, None]).astype(np.int8), scales
 
 
-def _packed(layer: FloatLayer, block: tuple[int, int], pairs: dict[str, Any]) -> SparseLinear:
+def _quantized(layer: FloatLayer, block: tuple[int, int], pairs: dict[str, Any]) -> LayerState:
     weight, scales = quantize_weights(layer.weight)
-    activation = None if layer.activation == "none" else layer.activation
-    return SparseLinear.from_dense(
+    activation = None if layer.activation == NONE else layer.activation
+    return state_from_dense(
         weight, scales, bias=layer.bias, block=block, activation=activation, **pairs
     )
 

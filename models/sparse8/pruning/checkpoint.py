@@ -7,8 +7,8 @@ from itertools import pairwise, product
 import numpy as np
 
 from sparse8.errors import FormatError, ParameterError, StateError, shown
-from sparse8.pruning.floats import FloatLayer
-from sparse8.values import Array
+from sparse8.pruning.float_layer import FloatLayer
+from sparse8.spec.values import Array
 
 WEIGHT_ENDINGS = ("weight", "kernel", "weight_orig")
 PARAMETRIZED = "parametrizations.weight.original"

@@ -14,8 +14,8 @@ from dataclasses import replace
 import numpy as np
 
 from sparse8.pruning.blocks import largest_blocks
-from sparse8.pruning.floats import FloatLayer
-from sparse8.values import SMALLEST_NORMAL, Array
+from sparse8.pruning.float_layer import FloatLayer
+from sparse8.spec.values import SMALLEST_NORMAL, Array
 
 GROWING_STEPS = 12
 SETTLING_STEPS = 8

@@ -9,16 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from sparse8.csr import CsrMatrix
 from sparse8.errors import ParameterError, shown
-from sparse8.layer import SparseLinear
-from sparse8.model import Model
-from sparse8.pruning import floats
 from sparse8.pruning.blocks import sparsity_of
 from sparse8.pruning.chain import DEFAULT_SPARSITY, Compressed, Compressor, quantize_weights
-from sparse8.pruning.floats import FloatLayer
-from sparse8.quantization import dequantize
-from sparse8.values import Array
+from sparse8.pruning.float_layer import (
+    FloatLayer,
+    calibration_rows,
+    distinct_rows,
+    require_rows,
+    rows_needed,
+)
+from sparse8.runtime.csr import CsrMatrix
+from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime.model import Model
+from sparse8.runtime.quantization import dequantize
+from sparse8.spec.state import LayerState
+from sparse8.spec.values import Array
 
 BATCHES = (1, 64)
 RANDOM_ROWS = 256
@@ -47,6 +53,7 @@ class Timing:
 class Trial:
     """A compressed chain, and its errors up to and including each layer."""
 
+    states: list[LayerState]
     model: Model
     errors: list[Errors]
 
@@ -71,7 +78,7 @@ class Study:
             fit, held_out = None, np.random.default_rng(0).standard_normal(shape, np.float32)
         else:
             widest = max(layer.in_features for layer in layers)
-            fit, held_out = hold_out(floats.calibration_rows(samples, layers[0]), widest)
+            fit, held_out = hold_out(calibration_rows(samples, layers[0]), widest)
         self.compressor = Compressor(layers, block, fit, static)
         self.held_out = held_out
         self._progress = progress
@@ -88,8 +95,9 @@ class Study:
         return self.trial([0 if share >= ALREADY_PRUNED else DEFAULT_SPARSITY for share in found])
 
     def trial(self, sparsities: Sequence[float]) -> Trial:
-        done = self.compressor.run(sparsities, lambda share: self._progress(sparsities, share))
-        return Trial(Model(done.layers), self._errors(done))
+        done = self.compressor.compress(sparsities, lambda share: self._progress(sparsities, share))
+        model = Model(map(SparseLinear, done.states))
+        return Trial(done.states, model, self._errors(done, model))
 
     def uniform_trial(self, sparsity: float) -> Trial:
         return self.trial([sparsity] * len(self.compressor.layers))
@@ -128,14 +136,14 @@ class Study:
             x = layer(x)
         return times
 
-    def _errors(self, done: Compressed) -> list[Errors]:
+    def _errors(self, done: Compressed, model: Model) -> list[Errors]:
         exact = pruned = self.held_out
         errors = []
         for index, layer in enumerate(done.pruned):
             exact = self.compressor.layers[index](exact)
             product = CsrMatrix.from_dense(layer.weight).matmul(np.ascontiguousarray(pruned.T))
             pruned = layer.finish(product.T)
-            served = _served(Model(done.layers[: index + 1]), self.held_out)
+            served = _served(Model(model.layers[: index + 1]), self.held_out)
             gaps = pruned - exact, served - pruned, served - exact
             errors.append(Errors(*(_norm(gap) / (_norm(exact) or 1) for gap in gaps)))
         return errors
@@ -147,10 +155,10 @@ def hold_out(rows: Array, widest: int) -> tuple[Array, Array]:
     Neighbours are often alike (tokens of a sentence), so whole runs are held out. Files are
     often sorted, so the runs are spread through them.
     """
-    distinct = floats.distinct_rows(rows)
+    distinct = distinct_rows(rows)
     spare = HELD_OUT_EVERY / (HELD_OUT_EVERY - 1)
-    needed = RUNS * math.ceil(floats.rows_needed(widest) * spare / RUNS)
-    floats.require_rows(len(distinct), needed, widest)
+    needed = RUNS * math.ceil(rows_needed(widest) * spare / RUNS)
+    require_rows(len(distinct), needed, widest)
     run = np.arange(len(distinct)) * RUNS // len(distinct)
     held = run % HELD_OUT_EVERY == HELD_OUT_EVERY - 1
     return rows[distinct[~held]], rows[distinct[held]]

@@ -8,7 +8,7 @@ from starlette.datastructures import QueryParams
 from starlette.types import Scope
 
 from sparse8.errors import shown
-from sparse8.parameters import NAMES
+from sparse8.spec import PARAMETERS
 from sparse8_service import example
 from sparse8_service.errors import ForbiddenError, RequestError
 from sparse8_service.registry import check_name
@@ -57,7 +57,7 @@ async def _target(
 
 def check_query(scope: Scope) -> None:
     """Refuse what belongs elsewhere. The rest may be meant for a proxy, as tritonclient's is."""
-    for name in QueryParams(scope["query_string"]).keys() & {"version", *NAMES}:
+    for name in QueryParams(scope["query_string"]).keys() & {"version", *PARAMETERS}:
         place = "the path, as /versions/N" if name == "version" else "the body's parameters"
         raise RequestError(f"the query parameter {shown(name)} has no effect; put it in {place}")
 

@@ -5,8 +5,9 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Query, Request, Response
 
-from sparse8 import formats, values
+from sparse8 import formats
 from sparse8.errors import ParameterError
+from sparse8.spec import values
 from sparse8_service import schemas
 from sparse8_service.api import openapi
 from sparse8_service.api.body import read_body

@@ -62,7 +62,7 @@ def compress(
 
     from sparse8 import formats, save, values
     from sparse8.errors import ParameterError
-    from sparse8.formats.floats import read_tensors
+    from sparse8.formats.float_tensors import read_tensors
     from sparse8.pruning.checkpoint import find_layers
     from sparse8.pruning.study import Study
     from sparse8_service.cli import compression, curves, images, paths

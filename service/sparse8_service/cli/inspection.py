@@ -12,8 +12,8 @@ from rich.text import Text
 from sparse8.errors import FormatError, Sparse8Error
 from sparse8.formats.contents import Contents
 from sparse8.formats.limits import DEFAULT_LIMITS
-from sparse8.state import LayerState
-from sparse8.values import Array
+from sparse8.spec.state import LayerState
+from sparse8.spec.values import Array
 from sparse8_service.cli import images
 from sparse8_service.cli.terminal import print_table, printable, say
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.formats.atomic import write_atomically
-from sparse8.values import Array
+from sparse8.spec.values import Array
 
 
 def check_output(output: Path, *inputs: Path | None) -> None:

@@ -11,10 +11,10 @@ from typing import Any, cast
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from sparse8 import values
 from sparse8.errors import FormatError, ParameterError, TensorError, shown
 from sparse8.formats import json
-from sparse8.values import Array
+from sparse8.spec import values
+from sparse8.spec.values import Array
 from sparse8_service.errors import RequestError
 from sparse8_service.protocol.messages import CallParameters, InferenceRequest, explain
 

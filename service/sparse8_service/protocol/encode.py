@@ -3,7 +3,7 @@
 import numpy as np
 import orjson
 
-from sparse8.values import Array
+from sparse8.spec.values import Array
 from sparse8_service.protocol.decode import DTYPES, Request
 from sparse8_service.protocol.messages import InferenceResponse, Output, OutputParameters
 

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
-from sparse8 import values
 from sparse8.errors import FormatError, shown
-from sparse8.formats.weights import SCALES_RULE, Pair, Weights
-from sparse8.values import Array
+from sparse8.formats.weights import SCALES_RULE, Weights
+from sparse8.spec import values
+from sparse8.spec.parameters import Pair
+from sparse8.spec.values import Array
 
 _TYPES = {number: name.lower() for name, number in TensorProto.DataType.items()}
 _READABLE = ("float", "float16", "double", "int8", "uint8", "int16", "uint16", "int32")

@@ -10,10 +10,10 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
 from sparse8.errors import FormatError
-from sparse8.formats.graph import Step
+from sparse8.formats.graph import Operator
 from sparse8.formats.onnx.constants import Constants, attribute, operands
 from sparse8.formats.weights import SCALES_RULE, Weights
-from sparse8.values import Array
+from sparse8.spec.values import Array
 
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
 
@@ -28,12 +28,14 @@ class Lowering:
         self._nodes = list(graph.node)
         self._absorbed: set[str] = set()
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Operator]:
         steps = [self._step(node) for node in self._nodes]
         return [step for step in steps if not self._absorbed.intersection(step.outputs[:1])]
 
-    def _step(self, node: NodeProto) -> Step:
-        step = Step("other", str(node.name), str(node.op_type), list(node.input), list(node.output))
+    def _step(self, node: NodeProto) -> Operator:
+        step = Operator(
+            "other", str(node.name), str(node.op_type), list(node.input), list(node.output)
+        )
         if node.domain not in _DOMAINS:
             return step
         constants = self.constants
@@ -97,8 +99,8 @@ class Lowering:
         self._absorbed.update(node.output[0] for node in nodes)
 
     def _linear(
-        self, step: Step, node: NodeProto, names: list[str], axis: int, is_out_by_in: bool
-    ) -> Step:
+        self, step: Operator, node: NodeProto, names: list[str], axis: int, is_out_by_in: bool
+    ) -> Operator:
         def weights() -> Weights:
             if attribute(node, "transA", "i", 0):
                 raise FormatError("transA is 1; the input must not be transposed")
@@ -115,7 +117,7 @@ class Lowering:
         scale = (self.constants.pair(names[1], names[2]) or (1.0, 0))[0]
         return _times(real(names[6], names[4]), scale * attribute(node, "alpha", "f", 1))
 
-    def _dequantized_product(self, step: Step, node: NodeProto) -> Step:
+    def _dequantized_product(self, step: Operator, node: NodeProto) -> Operator:
         """QDQ: a float product whose weight comes from DequantizeLinear."""
         constants = self.constants
         x, weight, bias = operands(node, 3)
@@ -137,7 +139,7 @@ class Lowering:
             step.weights = partial(_refuse, f"the weight has block-wise scales; {SCALES_RULE}")
         return step
 
-    def _dynamic_product(self, step: Step, last: NodeProto) -> Step | None:
+    def _dynamic_product(self, step: Operator, last: NodeProto) -> Operator | None:
         """Cast(MatMulInteger(DynamicQuantizeLinear(x), w)) * (x's scale * w's scale)."""
         maker = self.constants.maker
         for floats, factor in self._both_ways(last):
@@ -153,11 +155,11 @@ class Lowering:
                 if entry and is_match and self.constants.shape(weight):
                     self._absorb(entry, product, cast, scales)
                     name, inputs = str(product.name), operands(entry, 1)
-                    step = Step("other", name, "MatMulInteger", inputs, step.outputs)
+                    step = Operator("other", name, "MatMulInteger", inputs, step.outputs)
                     return self._linear(step, product, [weight, scale, zero_point], 1, False)
         return None
 
-    def _erf_gelu(self, step: Step, last: NodeProto) -> Step | None:
+    def _erf_gelu(self, step: Operator, last: NodeProto) -> Operator | None:
         """x * (1 + erf(x / sqrt(2))) * 0.5, with its three factors in any order."""
         maker, equals = self.constants.maker, self.constants.equals
         for inner_name, outer in self._both_ways(last):

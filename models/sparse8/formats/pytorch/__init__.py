@@ -11,7 +11,7 @@ from sparse8.formats.limits import Limits
 from sparse8.formats.pytorch.archive import Archive
 from sparse8.formats.pytorch.layers import Layer, pair_of
 from sparse8.formats.pytorch.modules import Module, walk
-from sparse8.state import LayerState
+from sparse8.spec.state import LayerState
 
 _IDLE = {"Identity", "Dropout", "DeQuantize", "QuantStub", "DeQuantStub"}
 

@@ -15,7 +15,7 @@ from sparse8.errors import FormatError, shown
 from sparse8.formats.limits import Limits
 from sparse8.formats.pytorch.unpickle import PERSISTENT, Instance, Name, unpickle
 from sparse8.formats.tensorfile import from_bfloat16
-from sparse8.values import Array
+from sparse8.spec.values import Array
 
 _STORAGES = {
     f"torch.{name}Storage": np.dtype(code)

@@ -9,8 +9,8 @@ from sparse8.formats.pytorch.archive import Archive, Tensor
 from sparse8.formats.pytorch.modules import Module
 from sparse8.formats.pytorch.unpickle import Instance, Name
 from sparse8.formats.weights import Weights, pair_fields
-from sparse8.state import PYTORCH_FIELDS, LayerState
-from sparse8.values import Array, single
+from sparse8.spec.state import PYTORCH_FIELDS, LayerState
+from sparse8.spec.values import Array, single
 
 _DYNAMIC_VERSION = 4  # a state dict's only sign of a dynamic Linear; a static one has 3
 

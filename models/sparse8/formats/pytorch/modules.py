@@ -7,7 +7,7 @@ from typing import Any
 from sparse8.errors import FormatError, shown
 from sparse8.formats.pytorch.archive import Tensor
 from sparse8.formats.pytorch.unpickle import LONGEST_NAME, Instance
-from sparse8.state import PYTORCH_FIELDS
+from sparse8.spec.state import PYTORCH_FIELDS
 
 PACKED = "_packed_params"
 

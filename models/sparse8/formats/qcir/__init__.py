@@ -7,7 +7,7 @@ from sparse8.formats.contents import Contents
 from sparse8.formats.limits import Limits
 from sparse8.formats.qcir import codec, reader, writer
 from sparse8.formats.qcir.tensors import Encoding, Tensor
-from sparse8.state import LayerState
+from sparse8.spec.state import LayerState
 
 __all__ = ["Encoding", "Tensor", "read_tensors", "write_tensors"]
 

@@ -7,10 +7,10 @@ import numpy as np
 from flatbuffers import Builder
 from flatbuffers.number_types import Int8Flags, Int32Flags, Uint32Flags
 
-from sparse8 import values
 from sparse8.errors import FormatError, ParameterError
 from sparse8.formats.qcir.tables import Table
 from sparse8.formats.qcir.tensors import DEFINITIONS, DTYPES, KINDS, ROLES, Encoding, Tensor
+from sparse8.spec import values
 
 ROOTS = ("context", "graph", "binary_info")
 LARGEST_DATA = 2**31 - 2**24  # FlatBuffers' offsets are 31 bits; the rest is for the tables

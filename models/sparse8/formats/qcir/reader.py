@@ -4,13 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from sparse8 import values
 from sparse8.errors import FormatError, shown
-from sparse8.formats.graph import Graph, Role, Step
+from sparse8.formats.graph import Graph, Operator, Role
 from sparse8.formats.qcir.codec import Document, Node
 from sparse8.formats.qcir.tensors import Tensor
-from sparse8.formats.weights import Pair, Weights
-from sparse8.values import Array
+from sparse8.formats.weights import Weights
+from sparse8.spec import values
+from sparse8.spec.parameters import Pair
+from sparse8.spec.values import Array
 
 PACKAGE = "qti.aisw"
 _ROLES: dict[str, Role] = {
@@ -32,9 +33,9 @@ def graph_of(document: Document, prefix: str) -> Graph:
     return Graph(steps, inputs, outputs, folds_relu=False)
 
 
-def _step(node: Node, document: Document, prefix: str) -> Step:
+def _step(node: Node, document: Document, prefix: str) -> Operator:
     inputs, outputs = list(map(str, node.inputs)), list(map(str, node.outputs))
-    step = Step("other", prefix + node.name, node.operator, inputs, outputs)
+    step = Operator("other", prefix + node.name, node.operator, inputs, outputs)
     if node.package != PACKAGE or not inputs or len(outputs) != 1:
         return step
     source, *constants = (document.tensors[index] for index in node.inputs)

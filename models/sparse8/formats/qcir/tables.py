@@ -8,7 +8,7 @@ from flatbuffers import number_types, table
 from numpy.typing import DTypeLike
 
 from sparse8.errors import FormatError
-from sparse8.values import Array
+from sparse8.spec.values import Array
 
 _TABLE_COST = 16
 

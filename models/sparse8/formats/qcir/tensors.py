@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparse8 import values
 from sparse8.errors import FormatError, shown
-from sparse8.values import Array
+from sparse8.spec import values
+from sparse8.spec.values import Array
 
 # Each in the order of its enum in the file.
 ROLES = ("write", "read", "read_write", "native", "static", "optional", "undefined")

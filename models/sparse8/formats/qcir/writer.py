@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from sparse8.errors import FormatError
 from sparse8.formats.qcir.codec import Document, Node, check_size
 from sparse8.formats.qcir.reader import PACKAGE
 from sparse8.formats.qcir.tensors import Encoding, Tensor
-from sparse8.state import WEIGHT_OFFSET, LayerState
-from sparse8.values import Array
+from sparse8.spec.activations import ACTIVATIONS, NONE
+from sparse8.spec.state import LayerState
 
 
 def document_of(states: Sequence[LayerState]) -> Document:
@@ -36,10 +34,11 @@ def document_of(states: Sequence[LayerState]) -> Document:
                     "they must equal the output pair of the layer before"
                 )
             add("Quantize" if takes else "Dequantize", f"{index}.input", state.in_features, takes)
-        product = None if state.activation == "gelu" else gives
+        activation = ACTIVATIONS[state.activation or NONE]
+        product = gives if activation.only_clips else None
         add("FullyConnected", str(index), state.out_features, product, *_constants(state, index))
-        if state.activation in ("relu", "gelu"):
-            add(state.activation.title(), f"{index}.{state.activation}", state.out_features, gives)
+        if activation.operator:
+            add(activation.operator, f"{index}.{state.activation}", state.out_features, gives)
     tensors[-1] = replace(tensors[-1], role="read")
     return Document("forward", nodes, tensors)
 
@@ -60,7 +59,7 @@ def _constants(state: LayerState, index: int) -> list[Tensor]:
         tuple(state.weight_scales.tolist()),
         tuple(-zero_point for zero_point in state.weight_zero_points.tolist()),
     )
-    matrix = _dense(state)
+    matrix = state.to_dense()
     weight = Tensor(
         f"{index}.weight", matrix.shape, "sfixed8", "static", encoding, matrix.tobytes()
     )
@@ -68,13 +67,3 @@ def _constants(state: LayerState, index: int) -> list[Tensor]:
         return [weight]
     bias = state.bias.astype("<f4").tobytes()
     return [weight, Tensor(f"{index}.bias", state.bias.shape, "float32", data=bias)]
-
-
-def _dense(state: LayerState) -> Array:
-    (rows, columns), (height, width) = state.grid, state.block
-    padded = np.empty((rows * height, columns * width), np.int8)
-    padded[: state.out_features] = state.weight_zero_points[:, None]
-    block_rows = np.repeat(np.arange(rows), np.diff(state.row_block_indices))
-    blocks = (state.weight_values ^ WEIGHT_OFFSET).view(np.int8).reshape(-1, height, width)
-    padded.reshape(rows, height, columns, width)[block_rows, :, state.col_block_indices] = blocks
-    return padded[: state.out_features, : state.in_features]

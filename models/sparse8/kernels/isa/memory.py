@@ -16,7 +16,7 @@ from numba.np.numpy_support import as_dtype
 from sparse8.kernels.isa.llvm import I64
 from sparse8.kernels.isa.path import Value
 from sparse8.kernels.isa.primitive import Argument, Site, like_first, primitive
-from sparse8.values import Array
+from sparse8.spec.values import Array
 
 CACHE_LINE = 64
 

@@ -1,6 +1,6 @@
 """The serialized layer: the one place where weights are validated."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Annotated, Any, Self
 
@@ -14,11 +14,12 @@ from pydantic import (
     model_validator,
 )
 
-from sparse8 import values
 from sparse8.errors import StateError, shown
-from sparse8.values import Array
+from sparse8.spec import values
+from sparse8.spec.activations import ACTIVATIONS
+from sparse8.spec.parameters import Defaults
+from sparse8.spec.values import Array
 
-ACTIVATIONS = ("none", "relu", "gelu")
 MAX_BLOCK_SIZE = 64
 INT32_MAX = 2**31 - 1
 WEIGHT_OFFSET = 128
@@ -89,13 +90,17 @@ def _strict(check: Callable[..., Any], *rules: Any) -> Callable[[Any, str], Any]
     return lambda value, field: check(value, field, *rules, StateError)
 
 
+def _choice(allowed: Collection[str]) -> tuple[Any, Any]:
+    return _field(_strict(values.choice, allowed), enum=list(allowed))
+
+
 Version = Annotated[int, *_field(_version, type="integer", minimum=1, maximum=2)]
 BlockSize = Annotated[int, *_integer(1, MAX_BLOCK_SIZE)]
 Features = Annotated[int, *_integer(1, INT32_MAX)]
 ZeroPoint = Annotated[int, *_integer(0, 255)]
 Scale = Annotated[float, *_field(_strict(values.scale), type="number", exclusiveMinimum=0)]
 Flag = Annotated[bool, *_field(_strict(values.boolean), type="boolean")]
-Activation = Annotated[str, *_field(_strict(values.choice, ACTIVATIONS), enum=list(ACTIVATIONS))]
+ActivationName = Annotated[str, *_choice(ACTIVATIONS)]
 Floats = Annotated[Array, *_vector(_strict(values.finite_floats), type="number")]
 Scales = Annotated[Array, *_vector(_strict(values.scales), type="number", exclusiveMinimum=0)]
 SignedBytes = Annotated[Array, *_bytes_of(np.int8)]
@@ -128,7 +133,7 @@ class LayerState(BaseModel):
     input_zero_point: ZeroPoint | None = None
     output_scale: Scale | None = None
     output_zero_point: ZeroPoint | None = None
-    activation: Activation | None = None
+    activation: ActivationName | None = None
 
     @classmethod
     def parse(cls, state: Any) -> "LayerState":
@@ -160,6 +165,10 @@ class LayerState(BaseModel):
         return self.parse(self.to_fields() | fields)
 
     @property
+    def defaults(self) -> Defaults:
+        return Defaults(*(getattr(self, name) for name in Defaults._fields))
+
+    @property
     def block(self) -> tuple[int, int]:
         return self.out_features_block_size, self.in_features_block_size
 
@@ -173,6 +182,16 @@ class LayerState(BaseModel):
     def sparsity(self) -> float:
         """The share of blocks that are absent."""
         return 1 - self.col_block_indices.size / (self.grid[0] * self.grid[1])
+
+    def to_dense(self) -> Array:
+        """The int8 `[out, in]` matrix. Absent blocks hold their row's zero point."""
+        (rows, columns), (height, width) = self.grid, self.block
+        padded = np.empty((rows * height, columns * width), np.int8)
+        padded[: self.out_features] = self.weight_zero_points[:, None]
+        block_rows = np.repeat(np.arange(rows), np.diff(self.row_block_indices))
+        blocks = (self.weight_values ^ WEIGHT_OFFSET).view(np.int8).reshape(-1, height, width)
+        padded.reshape(rows, height, columns, width)[block_rows, :, self.col_block_indices] = blocks
+        return padded[: self.out_features, : self.in_features]
 
     def block_order(self) -> Array | None:
         """The permutation that sorts each row's blocks by column; None if they are sorted."""

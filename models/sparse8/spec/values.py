@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -171,7 +171,7 @@ def boolean(value: Any, field: str, error: Raises) -> bool:
     return bool(value)
 
 
-def choice(value: Any, field: str, allowed: tuple[str, ...], error: Raises) -> str:
+def choice(value: Any, field: str, allowed: Collection[str], error: Raises) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise error(f"{field} is {shown(value)}; it must be one of {', '.join(allowed)}")
     return value

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from sparse8 import values
 from sparse8.errors import StateError, shown
-from sparse8.state import DEFAULT_FIELDS, MAX_BLOCK_SIZE, WEIGHT_OFFSET, LayerState
-from sparse8.values import Array
+from sparse8.spec import values
+from sparse8.spec.state import DEFAULT_FIELDS, MAX_BLOCK_SIZE, WEIGHT_OFFSET, LayerState
+from sparse8.spec.values import Array
 
 
 def block_shape(block: Any) -> tuple[int, int]:

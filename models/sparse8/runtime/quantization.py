@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sparse8 import values
 from sparse8.errors import ParameterError, TensorError, shown
 from sparse8.kernels import floats
-from sparse8.parameters import dynamic_options, given_pair, zero_point_shift
-from sparse8.state import INT32_MAX
-from sparse8.values import Array
+from sparse8.spec import values
+from sparse8.spec.parameters import dynamic_options, given_pair, zero_point_shift
+from sparse8.spec.state import INT32_MAX
+from sparse8.spec.values import Array
 
 
 def choose_qparams(

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from sparse8 import formats
 from sparse8.errors import ParameterError, shown
-from sparse8.formats.atomic import write_atomically
-from sparse8.layer import SparseLinear
-from sparse8.model import Model
-from sparse8.state import LayerState
+from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime.model import Model
+from sparse8.spec.state import LayerState
 
 
 def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Model:
@@ -26,7 +25,6 @@ def save(model: Model | SparseLinear, path: str | PathLike[str]) -> None:
     """Write a model or a layer as `.safetensors`, `.json` or `.qcir`."""
     if not isinstance(model, Model | SparseLinear):
         raise ParameterError(f"model is {shown(model)}; it must be a Model or a SparseLinear")
-    format = formats.format_of(path)
     layers = model.layers if isinstance(model, Model) else [model]
     states = [LayerState.parse(layer.to_state()) for layer in layers]
-    write_atomically(path, formats.write(states, format))
+    formats.write_file(states, path)

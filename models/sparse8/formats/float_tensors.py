@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from sparse8 import values
 from sparse8.errors import FormatError, shown
 from sparse8.formats import tensorfile
 from sparse8.formats.limits import DEFAULT_LIMITS
 from sparse8.formats.pytorch.archive import Archive, Tensor
 from sparse8.formats.pytorch.modules import walk
-from sparse8.values import Array
+from sparse8.spec import values
+from sparse8.spec.values import Array
 
 Readers = dict[str, Callable[[], Array]]
 

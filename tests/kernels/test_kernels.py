@@ -9,7 +9,7 @@ import pytest
 
 from sparse8.kernels import packed, planner, records
 from sparse8.kernels.records import INT32, UINT8
-from sparse8.state import LayerState
+from sparse8.spec.state import LayerState
 from tests import reference
 from tests.layers import assert_same, random_input, random_state
 

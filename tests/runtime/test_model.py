@@ -77,11 +77,11 @@ def test_merged_calls_equal_solo_calls_and_keep_their_errors(first):
     ]
     solo = [model(x, **parameters) for x, parameters in calls]
     planned = [(x, model.plan(x.dtype, **parameters)) for x, parameters in calls]
-    for merged, expected in zip(model.run_merged(planned), solo, strict=True):
+    for merged, expected in zip(model.execute_merged(planned), solo, strict=True):
         assert_same(merged, expected)
 
     poisoned = np.full(30, np.nan, "f4"), model.plan(np.dtype("f4"))
-    error, *results = model.run_merged([poisoned, *planned])
+    error, *results = model.execute_merged([poisoned, *planned])
     assert isinstance(error, Sparse8Error)
     for merged, expected in zip(results, solo, strict=True):
         assert_same(merged, expected)

@@ -22,7 +22,7 @@ def parts(monkeypatch):
     monkeypatch.setattr(threads.POOL, "run", lambda share, n: counts.append(n) or run(share, n))
     sparse8.set_num_threads(3)
     yield counts
-    sparse8.set_num_threads(threads.default_count())
+    sparse8.set_num_threads(threads.usable_cores())
 
 
 @pytest.mark.parametrize("rows", [100, 192, 601])
@@ -95,7 +95,7 @@ def test_the_default_respects_affinity_and_quota(monkeypatch):
     monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: {0, 2, 5}, raising=False)
     for quota, count in [(8, 3), (2.5, 2), (0.2, 1)]:
         monkeypatch.setattr(threads, "cpu_quota", lambda quota=quota: quota)
-        assert threads.default_count() == count
+        assert threads.usable_cores() == count
 
 
 def test_a_bad_count_is_refused():

@@ -4,10 +4,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from sparse8 import values
 from sparse8.errors import ParameterError, TensorError
 from sparse8.kernels import csr
-from sparse8.values import Array
+from sparse8.spec import values
+from sparse8.spec.values import Array
 
 
 class CsrMatrix:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import sparse8
 from sparse8 import Sparse8Error, SparseLinear
-from sparse8.kernels import rounding
+from sparse8.spec.activations import GELU_TAIL
 from tests import reference
 from tests.layers import PAIRS, assert_same, random_input, random_state
 
@@ -254,7 +254,7 @@ def test_errors_are_value_errors():
 def test_gelu_is_plain_float32_arithmetic_so_every_path_agrees():
     x = np.linspace(-13, 13, 5001, dtype=np.float32)
     size = np.minimum(abs(x), 12)
-    power = np.polyval(np.float32(rounding.GELU_TAIL), size)
+    power = np.polyval(np.float32(GELU_TAIL), size)
     for _ in range(4):
         power *= power
     layer = SparseLinear.from_dense(np.zeros((len(x), 1), np.int8), 1.0, bias=x)

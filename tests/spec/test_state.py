@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sparse8 import Sparse8Error, SparseLinear
-from sparse8.state import PYTORCH_FIELDS, LayerState
+from sparse8.spec.state import PYTORCH_FIELDS, LayerState
 from tests import reference
 from tests.layers import assert_same, random_state
 

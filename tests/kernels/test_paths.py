@@ -11,7 +11,8 @@ import pytest
 from sparse8.kernels import isa
 
 HERE = Path(__file__).parent
-SUITE = [HERE / f"test_{name}.py" for name in ("kernels", "call", "quantization", "csr", "golden")]
+RUNTIME_TESTS = ["call", "quantization", "csr", "golden"]
+SUITE = [HERE / "test_kernels.py", *(HERE.parent / f"runtime/test_{n}.py" for n in RUNTIME_TESTS)]
 VNNI = ["avx512vnni", "avxvnni"]
 
 

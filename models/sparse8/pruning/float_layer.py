@@ -4,23 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 
-from sparse8 import values
 from sparse8.errors import ParameterError, StateError, TensorError
-from sparse8.state import ACTIVATIONS
-from sparse8.values import Array
+from sparse8.spec import values
+from sparse8.spec.activations import ACTIVATIONS
+from sparse8.spec.values import Array
 
 FEWEST_ROWS = 16
 FEATURES_PER_ROW = 4
-
-
-def _gelu_of(value: float) -> float:
-    return 0.5 * value * (1 + math.erf(value / math.sqrt(2)))
-
-
-_gelu = numba.vectorize(_gelu_of)  # NumPy has no erf
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +65,7 @@ class FloatLayer:
     def finish(self, product: Array) -> Array:
         """Add the bias and apply the activation."""
         y = product if self.bias is None else product + self.bias
-        if self.activation == "gelu":
-            return np.asarray(_gelu(y), np.float32)
-        return np.maximum(y, 0) if self.activation == "relu" else y
+        return ACTIVATIONS[self.activation].function(y)
 
     def __call__(self, x: Array) -> Array:
         return self.finish(self.product(x))

@@ -1,0 +1,22 @@
+"""From definitions to something to call. Only this package packs weights and runs kernels."""
+
+from sparse8.kernels import ISA, warm_up
+from sparse8.kernels.threads import set_num_threads, usable_cores
+from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime.model import Model
+from sparse8.runtime.plans import Plan
+
+__all__ = [
+    "Model",
+    "Plan",
+    "SparseLinear",
+    "cpu_path",
+    "set_num_threads",
+    "usable_cores",
+    "warm_up",
+]
+
+
+def cpu_path() -> str:
+    """The name of the CPU path that the kernels use."""
+    return ISA.name

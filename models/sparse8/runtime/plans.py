@@ -1,0 +1,66 @@
+"""A resolved call in the form that the kernels take, and a memory of recent ones."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from sparse8.kernels import records
+from sparse8.spec.calls import LayerCall, resolve
+from sparse8.spec.parameters import Defaults, Pair, zero_point_shift
+from sparse8.spec.values import Array
+
+_NO_PAIR = 1.0, 0
+
+
+@dataclass(frozen=True, slots=True)
+class LayerPlan:
+    call: LayerCall
+    #: The kernels' code for the output's type, and their record of the pairs and the activation.
+    datatype: int
+    quantization: Array
+
+    @classmethod
+    def of(cls, call: LayerCall) -> "LayerPlan":
+        pairs = *(call.input_pair or _NO_PAIR), *(call.output_pair or _NO_PAIR)
+        activation = records.ACTIVATION_CODES[call.activation]
+        record = np.array([(*pairs, activation)], records.RowQuantization.dtype)
+        return cls(call, records.DATATYPE_CODES[call.output_dtype], record)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A checked call on a chain, for one type of input."""
+
+    layers: tuple[LayerPlan, ...]
+    output_dtype: np.dtype[Any]
+    #: The pair of an 8-bit output, in its own datatype.
+    output_pair: Pair | None
+
+    @classmethod
+    def of(cls, calls: Sequence[LayerCall]) -> "Plan":
+        dtype, pair = calls[-1].output_dtype, calls[-1].output_pair
+        if pair:
+            pair = pair[0], pair[1] - zero_point_shift(dtype)
+        return cls(tuple(map(LayerPlan.of, calls)), np.dtype(dtype), pair)
+
+
+class PlanCache:
+    """Plans calls on one chain of layers. Callers repeat their parameters, so it remembers some."""
+
+    def __init__(self, layers: Sequence[Defaults]) -> None:
+        @lru_cache(maxsize=64, typed=True)
+        def remembered(dtype: np.dtype[Any], /, **parameters: Any) -> Plan:
+            if not all(value is None or np.isscalar(value) for value in parameters.values()):
+                raise TypeError("an array or a tensor may change between calls")
+            return Plan.of(resolve(layers, np.dtype(dtype), parameters))
+
+        self._layers, self._remembered = layers, remembered
+
+    def plan(self, dtype: np.dtype[Any], parameters: Mapping[str, Any]) -> Plan:
+        try:
+            return self._remembered(dtype, **parameters)
+        except TypeError:
+            return Plan.of(resolve(self._layers, np.dtype(dtype), parameters))
