@@ -10,7 +10,7 @@ from pathlib import Path
 import sparse8
 from benchmarks.kernels import report
 from benchmarks.kernels.suites import SUITES
-from sparse8.kernels.isa import available
+from sparse8.kernels.cpu import available
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "build" / "bench"

@@ -11,7 +11,7 @@ import sparse8
 from benchmarks.kernels import peers, timing
 from benchmarks.kernels.peers import Case
 from sparse8.kernels import ISA
-from sparse8.kernels.threads import POOL
+from sparse8.kernels.threads import TEAM
 from tests import reference
 from tests.servers import running_server
 
@@ -114,7 +114,7 @@ def between():
 def threads():
     def on(count, call):
         def run():
-            if POOL.count != count:
+            if TEAM.count != count:
                 sparse8.set_num_threads(count)
             return call()
 

@@ -7,7 +7,7 @@ import numba
 from llvmlite import binding, ir
 
 from sparse8.kernels import ISA
-from sparse8.kernels.isa.primitive import nothing, primitive
+from sparse8.kernels.compiler.primitive import nothing, primitive
 
 binding.initialize_native_asmparser()
 

@@ -9,8 +9,9 @@ import os
 
 from llvmlite import ir
 
-from sparse8.kernels import isa
-from sparse8.kernels.isa import llvm, x86
+from sparse8.kernels import cpu
+from sparse8.kernels.compiler import llvm
+from sparse8.kernels.cpu import x86
 
 
 def vpdpbusd(builder, sums, unsigned, signed):
@@ -41,6 +42,6 @@ MODELS = {
 }
 
 _name = os.environ["SPARSE8_MODELLED_ISA"]
-isa.ISA = dataclasses.replace(isa.PATHS[_name], name=f"modelled-{_name}")
+cpu.ISA = dataclasses.replace(cpu.PATHS[_name], name=f"modelled-{_name}")
 llvm.call = lambda builder, name, _, *arguments: MODELS[name](builder, *arguments)
 x86.in_register = lambda _, vector: vector

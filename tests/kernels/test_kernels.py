@@ -7,13 +7,13 @@ from itertools import product
 import numpy as np
 import pytest
 
-from sparse8.kernels import packed, planner, records
+from sparse8.kernels import packed, records
+from sparse8.kernels.layouts import LAYOUTS, groups
 from sparse8.kernels.records import INT32, UINT8
 from sparse8.spec.state import LayerState
 from tests import reference
 from tests.layers import assert_same, random_input, random_state
 
-LAYOUTS = list(planner.packers(4))
 ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130]
 SHAPES = {
     "one_weight": (1, 1),
@@ -56,16 +56,15 @@ def check(state, layer, x, row_counts):
 @pytest.fixture(params=LAYOUTS)
 def each_pass(request, monkeypatch):
     """Packs a state in one layout, once for each pass that the layout offers."""
-    offered = planner.options
 
     def pack(fields):
-        state = LayerState.parse(fields)
-        layout = planner.packers(state.in_features)[request.param](
-            packed.grouping.from_state(state)
-        )
-        for index in range(len(offered(layout))):
-            monkeypatch.setattr(planner, "options", lambda each, at=index: [offered(each)[at]])
-            yield packed.PackedLayer(state, [request.param])
+        state, candidate = LayerState.parse(fields), LAYOUTS[request.param]
+        layout = candidate.pack(groups.from_state(state))
+        with monkeypatch.context() as patched:
+            patched.setitem(LAYOUTS, request.param, candidate._replace(pack=lambda _: layout))
+            for offer in list(layout.offers()):
+                layout.offers = lambda offer=offer: [offer]
+                yield packed.PackedLayer(state, [request.param])
 
     return pack
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from sparse8.kernels import isa
+from sparse8.kernels import cpu
 
 HERE = Path(__file__).parent
 RUNTIME_TESTS = ["call", "quantization", "csr", "golden"]
 SUITE = [HERE / "test_kernels.py", *(HERE.parent / f"runtime/test_{n}.py" for n in RUNTIME_TESTS)]
 VNNI = ["avx512vnni", "avxvnni"]
+EMULATED = ["avx2", "neon"]
 
 
 def python(*arguments, **variables):
@@ -27,14 +28,15 @@ def python(*arguments, **variables):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", [name for name in isa.PATHS if name != isa.ISA.name])
+@pytest.mark.parametrize("name", [name for name in cpu.PATHS if name != cpu.ISA.name])
 def test_the_other_paths(name):
-    if name in isa.available():
+    if name in cpu.available():
         plugin, variables = [], {"SPARSE8_ISA": name}
     elif name in VNNI:
         plugin, variables = ["-p", "tests.emulated.modelled"], {"SPARSE8_MODELLED_ISA": name}
     else:
-        pytest.skip(f"this CPU lacks {name}; `make test-emulated` runs it")
+        elsewhere = "; `make test-emulated` runs it" if name in EMULATED else ""
+        pytest.skip(f"this CPU lacks {name}{elsewhere}")
     result = python("-m", "pytest", "-qx", *plugin, *SUITE, **variables)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -47,11 +49,11 @@ def test_the_other_paths(name):
 def test_the_vnni_paths_compile_to_their_instruction(tmp_path, name, instruction):
     script = f"""
 import re
-from sparse8.kernels import lane_multiply as lanes, panel_multiply as panels
-for stage in (lanes.windowed[1], lanes.dense[4], panels.grouped[max(panels.grouped)]):
+from sparse8.kernels.layouts import dense, grouped, windowed
+for stage in (windowed.MULTIPLIES[1], dense.MULTIPLIES[4], grouped.MULTIPLIES[16]):
     assert re.search({instruction!r}, stage.load()._library.get_asm_str()), stage.name
 """
-    target = isa.baseline_environment(isa.PATHS[name])
+    target = cpu.baseline_environment(cpu.PATHS[name])
     result = python("-c", script, **target, SPARSE8_ISA=name, SPARSE8_CACHE_DIR=str(tmp_path))
     assert result.returncode == 0, result.stderr
 

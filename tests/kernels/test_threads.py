@@ -18,8 +18,8 @@ def large():
 @pytest.fixture(autouse=True)
 def parts(monkeypatch):
     """How many threads each split call had."""
-    counts, run = [], threads.POOL.run
-    monkeypatch.setattr(threads.POOL, "run", lambda share, n: counts.append(n) or run(share, n))
+    counts, run = [], threads.TEAM.share
+    monkeypatch.setattr(threads.TEAM, "share", lambda share, n: counts.append(n) or run(share, n))
     sparse8.set_num_threads(3)
     yield counts
     sparse8.set_num_threads(threads.usable_cores())
@@ -35,7 +35,7 @@ def test_a_split_call_is_exact(large, parts, rows, dtype, parameters):
 
 def test_one_thread_takes_the_work_of_those_that_never_start(large):
     (state, layer), x = large, random_input(601, 2000, seed=5)
-    threads.POOL._executor.shutdown()
+    threads.TEAM._executor.shutdown()
     assert_same(layer(x, **PAIRS), reference.call(state, x, **PAIRS))
 
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from sparse8.kernels.isa.memory import (
+from sparse8.kernels.compiler.jit import Kernel, inlined
+from sparse8.kernels.compiler.memory import (
     CACHE_LINE,
     Bytes,
     Longs,
@@ -12,8 +13,6 @@ from sparse8.kernels.isa.memory import (
     local,
     retyped,
 )
-from sparse8.kernels.jit import Kernel, inlined
-from sparse8.kernels.prepare import row_pitch
 from sparse8.kernels.records import (
     BAD_SCALE,
     CHANNEL_UNIT,
@@ -23,9 +22,10 @@ from sparse8.kernels.records import (
     OK,
     STRIP,
     SUMS_PITCH,
-    Layer,
+    LayerRecord,
     RowQuantization,
 )
+from sparse8.kernels.stages.panels import row_pitch
 from sparse8.spec.values import LARGEST_FLOAT, SMALLEST_NORMAL
 
 #: For each row of a tile.
@@ -45,8 +45,8 @@ def _is_normal(scale: float) -> bool:
 
 
 @Kernel
-def run(
-    layers: Layer,
+def drive(
+    layers: LayerRecord,
     x: Bytes,
     flip: int,
     quantization: RowQuantization,
@@ -79,7 +79,9 @@ def run(
     scratch = local(np.uint8, STACK_BYTES) if on_stack else line_up(scratch)
     sums = retyped(scratch, np.int32)
     status, row, strip = OK, 0, 0
-    mine, theirs = 0, 0 if portion else -1
+    # This thread's claim, in strips. A thread that works alone never reaches the end of its own.
+    claim_start = 0
+    claim_end = 0 if portion else -1
     while row < all_rows:
         plan = layer.passes + layer.schedule[min(all_rows - row, MAX_TILE + 1)]
         tile = plan[0].rows
@@ -87,17 +89,17 @@ def run(
         panel, prepared = scratch + tile * _SUMS_BYTES, False
         given, target = quantization + row * per_row, out + row * row_bytes
         for first in range(0, layer.out_features, STRIP):
-            if strip == theirs:
-                mine = claim(claimed, portion)
-                theirs = mine + portion
+            if strip == claim_end:
+                claim_start = claim(claimed, portion)
+                claim_end = claim_start + portion
             strip += 1
-            if strip <= mine:
+            if strip <= claim_start:
                 continue
             if not prepared:
                 invoke(plan[0].prepare, x + row * features, features, rows, tile, flip, panel)
                 prepared = True
             channels = min(STRIP, (layer.out_features - first + CHANNEL_UNIT - 1) & -CHANNEL_UNIT)
-            invoke(plan[0].multiply, plan, panel, pitch, rows, first, channels, sums)
+            invoke(plan[0].multiply, plan[0].layout, panel, pitch, rows, first, channels, sums)
             status |= invoke(
                 plan[0].finish, layers, sums, tile, rows, first, given, per_row, datatype, target
             )

@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from sparse8.kernels import driver, output, panel_output, planner, prepare
-from sparse8.kernels import groups as grouping
-from sparse8.kernels.isa import ISA
-from sparse8.kernels.records import LANES, MAX_TILE, STRIP, Layer, Pass
-from sparse8.kernels.threads import POOL, SECONDS_PER_THREAD
+from sparse8.kernels import driver, planner
+from sparse8.kernels.cpu import ISA
+from sparse8.kernels.layouts import LAYOUTS
+from sparse8.kernels.layouts import groups as grouping
+from sparse8.kernels.records import LANES, MAX_TILE, STRIP, LayerRecord, Pass
+from sparse8.kernels.stages import row_output
+from sparse8.kernels.threads import SECONDS_PER_THREAD, TEAM
 from sparse8.spec.state import LayerState
 from sparse8.spec.values import Array
 
@@ -27,9 +29,8 @@ class PackedLayer:
     def __init__(self, state: LayerState, layouts: Sequence[str] = ()) -> None:
         self.in_features, self.out_features = state.in_features, state.out_features
         groups = grouping.from_state(state)
-        self.layout_names = layouts or planner.choose_layouts(groups, self.in_features)
-        packers = planner.packers(self.in_features)
-        self._layouts = [packers[name](groups) for name in self.layout_names]
+        self.layout_names = layouts or planner.choose_layouts(groups)
+        self._layouts = [LAYOUTS[name].pack(groups) for name in self.layout_names]
 
         self.scales = np.empty(groups.channels, np.float32)
         self.scales[: self.out_features] = state.weight_scales
@@ -45,30 +46,30 @@ class PackedLayer:
             "corrections": corrections,
             **self._plan_passes(),
         }
-        self._record = Layer.new(
+        self._record = LayerRecord.new(
             in_features=self.in_features,
             out_features=self.out_features,
-            finish_rows=output.finish.address,
+            finish_rows=row_output.finish.address,
             least_scale=self.scales.min(),
             greatest_scale=self.scales.max(),
             **self._arrays,
         )
-        self._run = driver.run.run
-        owned = [self._arrays, *map(vars, self._layouts)]
-        self.nbytes: int = sum(
-            getattr(each, "nbytes", 0) for part in owned for each in part.values()
-        )
+        self._drive = driver.drive.call
+        self.nbytes: int = sum(each.nbytes for each in (*self._arrays.values(), *self._layouts))
 
     def _plan_passes(self) -> dict[str, Array]:
-        offers = [(each, option) for each in self._layouts for option in planner.options(each)]
-        chosen, cycles = planner.schedule([option for _, option in offers], self.out_features)
+        offers = [(layout, offer) for layout in self._layouts for offer in layout.offers()]
+        chosen, cycles = planner.schedule([offer for _, offer in offers], self.out_features)
         passes = np.zeros(len(offers), Pass.dtype)
         for index in set(chosen[1:]):
-            layout, option = offers[index]
-            finish = output.finish if option.prepare is prepare.plain else panel_output.finish
-            stages = {"prepare": option.prepare, "multiply": option.multiply, "finish": finish}
-            addresses = {name: stage.address for name, stage in stages.items()}
-            passes[index] = Pass.new(rows=option.rows, **addresses, **vars(layout))[0]
+            layout, offer = offers[index]
+            passes[index] = Pass.new(
+                rows=offer.rows,
+                prepare=offer.prepare.address,
+                multiply=offer.multiply.address,
+                finish=offer.finish.address,
+                layout=layout.record,
+            )[0]
 
         widest = np.maximum.accumulate(passes["rows"][chosen[1:]]).tolist()
         self._scratch_bytes = [
@@ -105,13 +106,13 @@ class PackedLayer:
         """
         if rows > self._too_small_to_split and not portion:
             strips = -(-rows // self._tile) * -(-self.out_features // STRIP)
-            if (threads := min(strips, POOL.worth(self.cost(rows)))) > 1:
+            if (threads := min(strips, TEAM.worth(self.cost(rows)))) > 1:
                 shared = np.zeros(1, np.int64), max(1, strips // (threads * _CLAIMS_A_THREAD))
                 share = partial(self.multiply, x, flip, quantization, datatype, out, rows, *shared)
-                return max(POOL.run(share, threads))
+                return max(TEAM.share(share, threads))
         size = self._scratch_bytes[rows if rows <= MAX_TILE else -1]
         on_stack = size <= driver.STACK_BYTES
-        status: int = self._run(
+        status: int = self._drive(
             self._record, x, flip, quantization, len(quantization) > 1, datatype, out,
             _UNUSED if on_stack else np.empty(size, np.uint8), on_stack, rows, claimed, portion,
         )  # fmt: skip
@@ -124,6 +125,6 @@ class PackedLayer:
         """
         step, padded = int(np.lcm(unit, STRIP)), len(self.scales)
         for first in range(0, padded, step):
-            slots = np.broadcast_arrays(*self._layouts[0].entries(first, min(first + step, padded)))
+            slots = np.broadcast_arrays(*self._layouts[0].unpack(first, min(first + step, padded)))
             used = slots[2] != 0
             yield slots[0][used], slots[1][used], slots[2][used]

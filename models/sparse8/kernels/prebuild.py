@@ -8,7 +8,7 @@ import platform
 import subprocess
 import sys
 
-from sparse8.kernels.isa import PATHS, baseline_environment
+from sparse8.kernels.cpu import PATHS, baseline_environment
 
 
 def prebuild(directory: str) -> None:

@@ -1,8 +1,14 @@
 """The sizes and records that the kernels share."""
 
-from sparse8.kernels.isa import ISA
-from sparse8.kernels.isa.memory import Bytes, Float32, Floats, Int32, Ints, Longs, Shorts, Struct
-from sparse8.spec import activations
+from sparse8.kernels.compiler.memory import (
+    Bytes,
+    Float32,
+    Floats,
+    Int32,
+    Ints,
+    Struct,
+)
+from sparse8.kernels.cpu import ISA
 from sparse8.spec.parameters import DATATYPES
 
 LANES = ISA.lanes
@@ -22,8 +28,6 @@ SUMS_PITCH = STRIP + 16
 
 DATATYPE_CODES = {dtype: code for code, dtype in enumerate(DATATYPES.values())}
 UINT8, INT8, FP32, INT32 = DATATYPE_CODES.values()
-ACTIVATION_CODES = {name: code for code, name in enumerate(activations.ACTIVATIONS)}
-RELU, GELU = ACTIVATION_CODES[activations.RELU], ACTIVATION_CODES[activations.GELU]
 OK, BAD_SCALE, OUTPUT_NOT_FINITE, INPUT_NOT_FINITE = range(4)
 
 
@@ -44,18 +48,10 @@ class Pass(Struct):
     prepare: int
     multiply: int
     finish: int
-    height: int
-    weights: Ints
-    starts: Longs
-    windows: Ints
-    picks: Bytes
-    order: Bytes
-    is_sorted: int
-    runs: Ints
-    columns: Shorts
+    layout: Bytes
 
 
-class Layer(Struct):
+class LayerRecord(Struct):
     in_features: int
     out_features: int
     #: By the number of rows left, up to MAX_TILE + 1: the pass to run next.

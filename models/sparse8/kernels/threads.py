@@ -40,7 +40,9 @@ def usable_cores() -> int:
     return max(1, int(min(cores or 1, cpu_quota())))
 
 
-class Pool:
+class Team:
+    """The threads that share large calls."""
+
     def __init__(self, count: int) -> None:
         self.resize(count)
 
@@ -53,32 +55,32 @@ class Pool:
         """How many threads a job of this length should use."""
         return max(1, min(self.count, int(seconds / SECONDS_PER_THREAD)))
 
-    def run(self, share: Callable[[], int], threads: int) -> list[int]:
-        """Call `share` here and on other threads. Each call works until nothing is left."""
+    def share(self, work: Callable[[], int], threads: int) -> list[int]:
+        """Call `work` here and on other threads. Each call works until nothing is left."""
         results, turns = [], [Lock() for _ in range(threads - 1)]
 
         def help_out(turn: Lock) -> None:
             if turn.acquire(blocking=False):
                 try:
-                    results.append(share())
+                    results.append(work())
                 finally:
                     turn.release()
 
         with suppress(RuntimeError):  # the interpreter is exiting, or may start no more threads
             for turn in turns:
                 self._executor.submit(help_out, turn)
-        results.append(share())
+        results.append(work())
         # This waits for each helper at work, and shuts out those that have not begun.
         for turn in turns:
             turn.acquire()
         return results
 
 
-POOL = Pool(usable_cores())
+TEAM = Team(usable_cores())
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: POOL.resize(POOL.count))
+    os.register_at_fork(after_in_child=lambda: TEAM.resize(TEAM.count))
 
 
 def set_num_threads(n: int) -> None:
     """Set how many threads one large call may use."""
-    POOL.resize(values.integer(n, "the thread count", 1, MAX_THREADS, ParameterError))
+    TEAM.resize(values.integer(n, "the thread count", 1, MAX_THREADS, ParameterError))

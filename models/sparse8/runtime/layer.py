@@ -6,8 +6,9 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from sparse8.errors import TensorError
-from sparse8.kernels import floats, records
+from sparse8.kernels import records
 from sparse8.kernels.packed import FLIP_INT8, FLIP_UINT8, PackedLayer
+from sparse8.kernels.stages import quantize
 from sparse8.runtime import quantization
 from sparse8.runtime.frozen import Frozen
 from sparse8.runtime.plans import LayerPlan, PlanCache
@@ -102,11 +103,11 @@ class SparseLinear(Frozen):
         if not rows:
             return data, table, rows
         if plan.call.input_pair:
-            failed = floats.quantize.run(real, x.size, *plan.call.input_pair, 0, data)
+            failed = quantize.quantize.call(real, x.size, *plan.call.input_pair, 0, data)
         else:
             parts = rows if plan.call.by_row else 1
             table = np.empty(parts, table.dtype)
-            failed = floats.quantize_dynamically.run(
+            failed = quantize.quantize_dynamically.call(
                 real, parts, x.size // parts, plan.call.options, plan.quantization, table, data
             )
         if failed:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparse8.kernels import records
+from sparse8.kernels.stages import activations
 from sparse8.spec.calls import LayerCall, resolve
 from sparse8.spec.parameters import Defaults, Pair, zero_point_shift
 from sparse8.spec.values import Array
@@ -25,7 +26,7 @@ class LayerPlan:
     @classmethod
     def of(cls, call: LayerCall) -> "LayerPlan":
         pairs = *(call.input_pair or _NO_PAIR), *(call.output_pair or _NO_PAIR)
-        activation = records.ACTIVATION_CODES[call.activation]
+        activation = activations.CODES[call.activation]
         record = np.array([(*pairs, activation)], records.RowQuantization.dtype)
         return cls(call, records.DATATYPE_CODES[call.output_dtype], record)
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sparse8.errors import ParameterError, TensorError, shown
-from sparse8.kernels import floats
+from sparse8.kernels.stages import quantize as kernels
 from sparse8.spec import values
 from sparse8.spec.parameters import dynamic_options, given_pair, zero_point_shift
 from sparse8.spec.state import INT32_MAX
@@ -48,7 +48,7 @@ def choose_qparams(
             f"qmin is {qmin} and qmax is {qmax}; they must leave at least {needed + 1} levels"
         )
     with np.errstate(all="ignore"):
-        scale, zero_point = floats.choose_pair(low, high, qmin, qmax, options)
+        scale, zero_point = kernels.choose_pair(low, high, qmin, qmax, options)
     if scale > values.LARGEST_FLOAT:
         raise ParameterError(f"min is {low} and max is {high}; their scale must fit float32")
     return float(scale), zero_point
@@ -58,7 +58,7 @@ def min_max(x: Any) -> tuple[float, float]:
     """The least and the greatest value, as float32. An empty tensor gives (0, 0)."""
     x = values.numbers(x, "x", TensorError)
     bounds = np.zeros(2, np.float32)
-    if x.size and not floats.min_max.run(values.contiguous_float32(x), x.size, bounds):
+    if x.size and not kernels.min_max.call(values.contiguous_float32(x), x.size, bounds):
         values.finite_floats(x, "x", TensorError)
     return float(bounds[0]), float(bounds[1])
 
@@ -76,7 +76,7 @@ def quantize(x: Any, scale: float, zero_point: int, dtype: DTypeLike = np.uint8)
     pair = given_pair(scale, zero_point, dtype)
     x = values.numbers(x, "x", TensorError)
     out = np.empty(x.shape, dtype)
-    if floats.quantize.run(
+    if kernels.quantize.call(
         values.contiguous_float32(x), x.size, *pair, zero_point_shift(dtype), out
     ):
         values.finite_floats(x, "x", TensorError)
@@ -90,7 +90,7 @@ def dequantize(q: Any, scale: float, zero_point: int) -> Array:
         raise TensorError(f"q is of type {q.dtype}; it must be uint8 or int8")
     pair = given_pair(scale, zero_point, q.dtype)
     out = np.empty(q.shape, np.float32)
-    floats.dequantize.run(np.ascontiguousarray(q), q.size, *pair, zero_point_shift(q.dtype), out)
+    kernels.dequantize.call(np.ascontiguousarray(q), q.size, *pair, zero_point_shift(q.dtype), out)
     return out
 
 

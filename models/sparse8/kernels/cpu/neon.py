@@ -1,8 +1,8 @@
 """Arm NEON with the dot-product extension."""
 
-from sparse8.kernels.isa import llvm
-from sparse8.kernels.isa.llvm import I8, I32, I64
-from sparse8.kernels.isa.path import Builder, CpuPath, Value
+from sparse8.kernels.compiler import llvm
+from sparse8.kernels.compiler.llvm import I8, I32, I64, Builder, Value
+from sparse8.kernels.cpu.path import CpuPath
 
 
 def _dot(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:

@@ -1,12 +1,9 @@
-"""AVX-512 and AVX2, each with and without VNNI."""
-
-from dataclasses import replace
+"""The instructions that the x86 paths share."""
 
 from llvmlite import ir
 
-from sparse8.kernels.isa import llvm
-from sparse8.kernels.isa.llvm import I8, I16
-from sparse8.kernels.isa.path import Builder, CpuPath, Value
+from sparse8.kernels.compiler import llvm
+from sparse8.kernels.compiler.llvm import I8, I16, Builder, Value
 
 X86_64_V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 X86_64_V4 = (*X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -17,13 +14,13 @@ _MULTIPLY_ADD = {
 }
 
 
-def _dot_vnni(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
+def dot_vnni(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}"
     x, weights = llvm.view(builder, x, I8), llvm.view(builder, weights, I8)
     return llvm.call(builder, name, sums.type, sums, x, weights)
 
 
-def _dot_by_pairs(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
+def dot_by_pairs(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
     """`vpmaddubsw` saturates on uint8 x int8, but never on |weight| x int8.
 
     So the weight's sign moves to x. Negating -128 would overflow, hence ~x, which is -x - 1;
@@ -39,7 +36,7 @@ def _dot_by_pairs(builder: Builder, sums: Value, x: Value, weights: Value) -> Va
     return builder.add(sums, llvm.call(builder, add_words, sums.type, pairs, llvm.filled(words, 1)))
 
 
-def _pick_of_32(builder: Builder, address: Value, indices: Value) -> Value:
+def pick_of_32(builder: Builder, address: Value, indices: Value) -> Value:
     low, high = (
         llvm.read(builder, builder.gep(address, [llvm.I64(at)]), indices.type) for at in (0, 16)
     )
@@ -51,67 +48,7 @@ def in_register(builder: Builder, vector: Value) -> Value:
     return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], False)
 
 
-def _pick_of_8(builder: Builder, address: Value, indices: Value) -> Value:
+def pick_of_8(builder: Builder, address: Value, indices: Value) -> Value:
     # On Zen, `vpermd` from memory takes twice as long as a load and then `vpermd`.
     window = in_register(builder, llvm.read(builder, address, indices.type))
     return llvm.call(builder, "llvm.x86.avx2.permd", indices.type, window, indices)
-
-
-AVX512_VNNI = CpuPath(
-    name="avx512vnni",
-    machine="x86_64",
-    baseline="x86-64-v4",
-    features=(*X86_64_V4, "avx512vnni"),
-    lanes=16,
-    streams=4,
-    dot=_dot_vnni,
-    pick=_pick_of_32,
-    window=32,
-    window_step=16,  # a cache line, so that no load straddles two
-    bound_by_loads=True,
-    signed_input=False,
-    pick_cycles=0.35,
-)
-
-AVX_VNNI = CpuPath(
-    name="avxvnni",
-    machine="x86_64",
-    baseline="x86-64-v3",
-    features=(*X86_64_V3, "avxvnni"),
-    lanes=8,
-    streams=2,
-    dot=_dot_vnni,
-    pick=_pick_of_8,
-    window=8,
-    signed_input=False,
-)
-
-AVX512 = replace(
-    AVX512_VNNI,
-    name="avx512",
-    features=X86_64_V4,
-    dot=_dot_by_pairs,
-    bound_by_loads=False,
-    signed_input=True,
-    complements_input=True,
-    panel_bytes=24 * 1024,
-    dot_cycles=2.0,
-    weight_cycles=1.3,
-    pick_cycles=1.0,
-)
-
-AVX2 = CpuPath(
-    name="avx2",
-    machine="x86_64",
-    baseline="x86-64-v3",
-    features=X86_64_V3,
-    lanes=8,
-    streams=2,
-    dot=_dot_by_pairs,
-    pick=_pick_of_8,
-    window=8,
-    complements_input=True,
-    panel_bytes=24 * 1024,
-    dot_cycles=1.15,
-    weight_cycles=0.6,
-)

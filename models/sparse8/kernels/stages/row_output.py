@@ -2,43 +2,41 @@
 
 import numpy as np
 
-from sparse8.kernels.isa.memory import Bytes, Floats, Ints, local, retyped
-from sparse8.kernels.isa.vector import (
+from sparse8.kernels.compiler.jit import Stage, inlined
+from sparse8.kernels.compiler.memory import Bytes, Floats, Ints, local, retyped
+from sparse8.kernels.compiler.vector import (
     any_nan,
     broadcast,
     convert,
     load,
-    maximum,
     store,
     store_first,
 )
-from sparse8.kernels.jit import Stage, inlined
 from sparse8.kernels.records import (
     FP32,
-    GELU,
     INT8,
     INT32,
     OK,
     OUTPUT_NOT_FINITE,
-    RELU,
     STRIP,
     SUMS_PITCH,
     WIDE,
-    Layer,
+    LayerRecord,
     RowQuantization,
 )
-from sparse8.kernels.rounding import gelu, to_bytes
+from sparse8.kernels.stages.activations import RELU, activate, only_clips
+from sparse8.kernels.stages.rounding import to_bytes
 
 
 @inlined
 def requantizes(quantization: RowQuantization, datatype: int) -> bool:
     """Whether sums become bytes directly, rather than by way of real values."""
-    return bool(datatype < FP32 and quantization[0].activation != GELU)
+    return bool(datatype < FP32 and only_clips(quantization[0].activation))
 
 
 @inlined
 def channel_terms(
-    layers: Layer,
+    layers: LayerRecord,
     first: int,
     count: int,
     quantization: RowQuantization,
@@ -63,7 +61,7 @@ def channel_terms(
 
 @Stage
 def finish(
-    layers: Layer,
+    layers: LayerRecord,
     sums: Ints,
     tile: int,
     rows: int,
@@ -105,10 +103,7 @@ def finish(
                 store_first(retyped(out, np.int32) + (start + at), acc, count - at)
                 continue
             real = convert(acc, np.float32) * load(scales + at, WIDE) + load(shifts + at, WIDE)
-            if activation == RELU:
-                real = maximum(real, 0.0)
-            elif activation == GELU:
-                real = gelu(real)
+            real = activate(real, activation)
             if datatype == FP32:
                 poison = poison + real * 0.0
                 store_first(retyped(out, np.float32) + (start + at), real, count - at)

@@ -7,7 +7,7 @@ from numba.core import types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from sparse8.kernels.isa.path import Builder, Value
+from sparse8.kernels.compiler.llvm import Builder, Value
 
 Primitive = Callable[..., Any]
 

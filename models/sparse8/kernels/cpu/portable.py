@@ -1,8 +1,8 @@
 """Plain LLVM vectors, which compile for any little-endian CPU."""
 
-from sparse8.kernels.isa import llvm
-from sparse8.kernels.isa.llvm import I16, I32
-from sparse8.kernels.isa.path import Builder, CpuPath, Value
+from sparse8.kernels.compiler import llvm
+from sparse8.kernels.compiler.llvm import I16, I32, Builder, Value
+from sparse8.kernels.cpu.path import CpuPath
 
 
 def _halves(builder: Builder, vector: Value) -> tuple[Value, Value]:

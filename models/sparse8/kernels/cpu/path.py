@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
-Value: TypeAlias = Any
-Builder: TypeAlias = Any
+from sparse8.kernels.compiler.llvm import Builder, Value
 
 
 @dataclass(frozen=True)

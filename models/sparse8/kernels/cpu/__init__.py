@@ -1,18 +1,20 @@
-"""The table of CPU paths, and the choice of one. All LLVM code lives in this package."""
+"""The table of CPU paths, and the choice of one."""
 
 import os
 
 from numba.core import codegen, config
 
 from sparse8.errors import ParameterError, shown
-from sparse8.kernels.isa import arm, portable, x86
-from sparse8.kernels.isa.path import CpuPath
+from sparse8.kernels.cpu.avx2 import AVX2
+from sparse8.kernels.cpu.avx512 import AVX512
+from sparse8.kernels.cpu.avx512vnni import AVX512_VNNI
+from sparse8.kernels.cpu.avxvnni import AVX_VNNI
+from sparse8.kernels.cpu.neon import NEON
+from sparse8.kernels.cpu.path import CpuPath
+from sparse8.kernels.cpu.portable import PORTABLE
 
 #: Fastest first.
-PATHS = {
-    path.name: path
-    for path in (x86.AVX512_VNNI, x86.AVX_VNNI, x86.AVX512, x86.AVX2, arm.NEON, portable.PORTABLE)
-}
+PATHS = {path.name: path for path in (AVX512_VNNI, AVX_VNNI, AVX512, AVX2, NEON, PORTABLE)}
 
 
 def available() -> list[str]:

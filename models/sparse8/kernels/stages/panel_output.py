@@ -4,24 +4,31 @@ from typing import Any
 
 import numpy as np
 
-from sparse8.kernels.isa.lanes import low_bytes, transpose, zeros
-from sparse8.kernels.isa.memory import Bytes, Ints, invoke, local
-from sparse8.kernels.isa.vector import convert, load, registers, reinterpret, store, store_first
-from sparse8.kernels.jit import Stage, inlined
-from sparse8.kernels.output import channel_terms, requantizes
+from sparse8.kernels.compiler.jit import Stage, inlined
+from sparse8.kernels.compiler.memory import Bytes, Ints, invoke, local
+from sparse8.kernels.compiler.vector import (
+    convert,
+    load,
+    registers,
+    reinterpret,
+    store,
+    store_first,
+)
+from sparse8.kernels.cpu.lanes import low_bytes, transpose, zeros
 from sparse8.kernels.records import (
     FP32,
     INT8,
     LANES,
     OK,
-    RELU,
     STRIP,
     SUMS_PITCH,
     WIDE,
-    Layer,
+    LayerRecord,
     RowQuantization,
 )
-from sparse8.kernels.rounding import clipped_steps
+from sparse8.kernels.stages.activations import RELU
+from sparse8.kernels.stages.rounding import clipped_steps
+from sparse8.kernels.stages.row_output import channel_terms, requantizes
 
 #: Rows that are transposed at once: few enough to stay in the first-level cache.
 _TURNED_ROWS = 16
@@ -38,7 +45,7 @@ def _steps(terms: Any, channel: int, top: int) -> Any:
 
 @inlined
 def _requantize(
-    layers: Layer,
+    layers: LayerRecord,
     sums: Ints,
     tile: int,
     rows: int,
@@ -88,7 +95,7 @@ def _to_rows(sums: Ints, tile: int, rows: int, channels: int, by_row: Ints) -> N
 
 @Stage
 def finish(
-    layers: Layer,
+    layers: LayerRecord,
     sums: Ints,
     tile: int,
     rows: int,

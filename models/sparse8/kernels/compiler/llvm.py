@@ -1,12 +1,13 @@
 """Shorthand for building LLVM IR."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from sparse8.kernels.isa.path import Builder, Value
+Value: TypeAlias = Any
+Builder: TypeAlias = Any
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 

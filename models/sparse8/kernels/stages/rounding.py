@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from sparse8.kernels.isa.vector import convert, maximum, minimum, reinterpret
-from sparse8.kernels.jit import inlined
-from sparse8.spec.activations import GELU_TAIL
+from sparse8.kernels.compiler.jit import inlined
+from sparse8.kernels.compiler.vector import convert, maximum, minimum, reinterpret
 
 #: Adding this to a small float leaves it, rounded half to even, in the low bits.
 _ROUNDER = 1.5 * 2**23
@@ -23,15 +22,3 @@ def clipped_steps(scaled: Any, zero_point: int, low: int) -> Any:
 def to_bytes(scaled: Any, zero_point: int, low: int, flip: int) -> Any:
     """clip(rint(scaled) + zero_point, low, 255) ^ flip. Clipping first keeps it from wrapping."""
     return convert(clipped_steps(scaled, zero_point, low), np.uint8) + (zero_point + flip)
-
-
-@inlined
-def gelu(x: Any) -> Any:
-    """x * Phi(x), as max(x, 0) - |x| * (1 - Phi(|x|))."""
-    size = minimum(reinterpret(reinterpret(x, np.int32) & 0x7FFFFFFF, np.float32), 12.0)
-    p = size * GELU_TAIL[0] + GELU_TAIL[1]
-    for coefficient in GELU_TAIL[2:]:
-        p = p * size + coefficient
-    for _ in range(4):
-        p = p * p
-    return maximum(x, 0.0) - size * 0.5 / p

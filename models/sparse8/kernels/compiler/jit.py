@@ -15,8 +15,8 @@ from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
-from sparse8.kernels import isa
-from sparse8.kernels.isa.memory import numba_type
+from sparse8.kernels import cpu
+from sparse8.kernels.compiler.memory import numba_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,7 +27,7 @@ _CONSTANTS = "spec/activations.py", "spec/parameters.py"
 _PREBUILT = os.environ.get("SPARSE8_PREBUILT")
 
 if _PREBUILT:
-    os.environ.update(isa.baseline_environment(isa.ISA))
+    os.environ.update(cpu.baseline_environment(cpu.ISA))
     config.reload_config()
 
 
@@ -40,10 +40,10 @@ def _temporary_root() -> tempfile.TemporaryDirectory[str]:
 def cache_directory() -> Path:
     """Keyed by the CPU path and every kernel file: Numba knows only of the function's own file."""
     digest = hashlib.sha256()
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     for source in sorted([*package.glob("kernels/**/*.py"), *map(package.joinpath, _CONSTANTS)]):
         digest.update(source.read_bytes())
-    key = f"{isa.ISA.name}-{digest.hexdigest()[:16]}"
+    key = f"{cpu.ISA.name}-{digest.hexdigest()[:16]}"
     directory = Path(
         os.environ.get("SPARSE8_CACHE_DIR") or platformdirs.user_cache_dir("sparse8"), key
     )
@@ -65,7 +65,7 @@ def cache_directory() -> Path:
 
 
 class Kernel:
-    """A function that Python calls, as `kernel.run(...)`, without the GIL.
+    """A function that Python calls, as `kernel.call(...)`, without the GIL.
 
     Types are not checked: every pointer must be given as a contiguous NumPy array.
     """
@@ -87,11 +87,11 @@ class Kernel:
         with global_compiler_lock:
             if self._compiled is None:
                 config.reload_config()
-                theirs, config.CACHE_DIR = config.CACHE_DIR, str(cache_directory())
+                users_directory, config.CACHE_DIR = config.CACHE_DIR, str(cache_directory())
                 try:
                     self._compiled = self._compile()
                 finally:
-                    config.CACHE_DIR = theirs
+                    config.CACHE_DIR = users_directory
         return self._compiled
 
     def _compile(self) -> Any:
@@ -99,7 +99,7 @@ class Kernel:
         return numba.njit(self._signature, **options)(self._function)
 
     @cached_property
-    def run(self) -> Any:
+    def call(self) -> Any:
         return self.load().get_overload(self._signature)
 
 

@@ -11,11 +11,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import models, register_model
 
-from sparse8.kernels.isa import llvm
-from sparse8.kernels.isa.llvm import I32
-from sparse8.kernels.isa.memory import Pointer, stack
-from sparse8.kernels.isa.path import Value
-from sparse8.kernels.isa.primitive import Argument, Site, like_first, nothing, primitive
+from sparse8.kernels.compiler import llvm
+from sparse8.kernels.compiler.llvm import I32, Value
+from sparse8.kernels.compiler.memory import Pointer, stack
+from sparse8.kernels.compiler.primitive import Argument, Site, like_first, nothing, primitive
 
 
 class Vector(types.Type):  # type: ignore[misc]

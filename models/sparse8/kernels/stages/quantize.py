@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from sparse8.kernels.isa.memory import Bytes, Floats
-from sparse8.kernels.isa.vector import (
+from sparse8.kernels.compiler.jit import Kernel, inlined
+from sparse8.kernels.compiler.memory import Bytes, Floats
+from sparse8.kernels.compiler.vector import (
     any_nan,
     broadcast,
     convert,
@@ -16,9 +17,8 @@ from sparse8.kernels.isa.vector import (
     minimum,
     store_first,
 )
-from sparse8.kernels.jit import Kernel, inlined
 from sparse8.kernels.records import INPUT_NOT_FINITE, OK, WIDE, RowQuantization
-from sparse8.kernels.rounding import to_bytes
+from sparse8.kernels.stages.rounding import to_bytes
 from sparse8.spec.parameters import DYNAMIC_OPTIONS
 
 PRESERVE_SPARSITY, POWER_OF_TWO, REDUCE_RANGE = DYNAMIC_OPTIONS.values()

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparse8.kernels.isa.memory import Bytes, Ints, Longs, SignedBytes, local, retyped
-from sparse8.kernels.jit import Kernel, inlined
+from sparse8.kernels.compiler.jit import Kernel, inlined
+from sparse8.kernels.compiler.memory import Bytes, Ints, Longs, SignedBytes, local, retyped
 from sparse8.kernels.records import CHANNEL_UNIT
 from sparse8.spec.state import WEIGHT_OFFSET, LayerState
 from sparse8.spec.values import Array
@@ -26,6 +26,7 @@ class Groups(NamedTuple):
     starts: Array
     indices: Array
     weights: Array
+    in_features: int
 
     @property
     def channels(self) -> int:
@@ -41,7 +42,7 @@ class Groups(NamedTuple):
         edges = [self.starts[first : first + length + 1] for first in firsts]
         starts = np.cumsum(np.concatenate([[0], *map(np.diff, edges)]))
         taken = np.concatenate([*(np.arange(each[0], each[-1]) for each in edges), [0]])
-        return Groups(starts, self.indices[taken], self.weights[taken])
+        return Groups(starts, self.indices[taken], self.weights[taken], self.in_features)
 
     def fill(self) -> float:
         """The share of the groups' weights that are not zero."""
@@ -64,12 +65,12 @@ def from_state(state: LayerState) -> Groups:
     most = columns.size * height * groups_a_line * repeats + 1
     starts = np.empty(state.out_features + -state.out_features % CHANNEL_UNIT + 1, np.int64)
     indices, weights = np.empty(most, np.int32), np.empty(most, np.int32)
-    count = _collect.run(
+    count = _collect.call(
         *(state.row_block_indices, columns, blocks, zero_points, height, width),
         *(state.out_features, state.in_features, starts, indices, weights),
     )
     starts[state.out_features :] = count
-    return Groups(starts, indices[: count + 1], weights[: count + 1])
+    return Groups(starts, indices[: count + 1], weights[: count + 1], state.in_features)
 
 
 @inlined
@@ -131,7 +132,7 @@ def _collect(
 def channel_sums(groups: Groups) -> tuple[Array, Array]:
     """Each channel's sum of weights, and of its negative weights alone."""
     sums, negatives = np.empty((2, groups.channels), np.int32)
-    _sum_channels.run(groups.starts, groups.weights, groups.channels, sums, negatives)
+    _sum_channels.call(groups.starts, groups.weights, groups.channels, sums, negatives)
     return sums, negatives
 
 

@@ -10,10 +10,10 @@ row or feature is arbitrary: it meets zero weights, or makes sums that nothing r
 
 import numpy as np
 
-from sparse8.kernels.isa.lanes import deinterleave, transpose, zeros
-from sparse8.kernels.isa.memory import CACHE_LINE, Bytes, Ints, retyped
-from sparse8.kernels.isa.vector import load, load_first, registers, reinterpret, store
-from sparse8.kernels.jit import Stage, inlined
+from sparse8.kernels.compiler.jit import Stage, inlined
+from sparse8.kernels.compiler.memory import CACHE_LINE, Bytes, Ints, retyped
+from sparse8.kernels.compiler.vector import load, load_first, registers, reinterpret, store
+from sparse8.kernels.cpu.lanes import deinterleave, transpose, zeros
 from sparse8.kernels.records import GROUPED_TILE, LANES, WIDE
 
 GROUP_TILES = tuple(sorted({LANES, 2 * LANES, GROUPED_TILE}))

@@ -13,9 +13,8 @@ from numba.core import cgutils, types
 from numba.extending import NativeValue, models, register_model, unbox
 from numba.np.numpy_support import as_dtype
 
-from sparse8.kernels.isa.llvm import I64
-from sparse8.kernels.isa.path import Value
-from sparse8.kernels.isa.primitive import Argument, Site, like_first, primitive
+from sparse8.kernels.compiler.llvm import I64, Value
+from sparse8.kernels.compiler.primitive import Argument, Site, like_first, primitive
 from sparse8.spec.values import Array
 
 CACHE_LINE = 64
@@ -82,7 +81,9 @@ class Struct:
     @classmethod
     def new(cls, **fields: Any) -> Array:
         """One record. Arrays are stored by address: the caller must keep them alive."""
-        given = (fields.get(name, 0) for name in cls.__annotations__)
+        if wrong := fields.keys() ^ cls.__annotations__.keys():
+            raise TypeError(f"{cls.__name__} lacks or must be given {', '.join(sorted(wrong))}")
+        given = (fields[name] for name in cls.__annotations__)
         values = (each.ctypes.data if isinstance(each, np.ndarray) else each for each in given)
         return np.array([tuple(values)], cls.dtype)
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sparse8.kernels.isa.memory import CACHE_LINE, Bytes, Floats, Ints, Longs, line_up, retyped
-from sparse8.kernels.isa.vector import broadcast, load, load_first, store, store_first
-from sparse8.kernels.jit import Kernel
+from sparse8.kernels.compiler.jit import Kernel
+from sparse8.kernels.compiler.memory import CACHE_LINE, Bytes, Floats, Ints, Longs, line_up, retyped
+from sparse8.kernels.compiler.vector import broadcast, load, load_first, store, store_first
 from sparse8.kernels.records import LANES
 from sparse8.spec.values import Array
 
@@ -63,6 +63,6 @@ def multiply(
     rest = _single if width - edge == 1 else _narrow
     for kernel, first, last in ((_broad, 0, edge), (rest, edge, width)):
         if first < last:
-            kernel.run(
+            kernel.call(
                 *matrix, len(out), depth, dense, width, first, last, accumulate, out, scratch
             )

@@ -5,11 +5,11 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from sparse8.kernels.isa import ISA, llvm, x86
-from sparse8.kernels.isa.llvm import I8, I32
-from sparse8.kernels.isa.path import Value
-from sparse8.kernels.isa.primitive import Argument, Site, like_first, nothing, primitive
-from sparse8.kernels.isa.vector import Vector
+from sparse8.kernels.compiler import llvm
+from sparse8.kernels.compiler.llvm import I8, I32, Value
+from sparse8.kernels.compiler.primitive import Argument, Site, like_first, nothing, primitive
+from sparse8.kernels.compiler.vector import Vector
+from sparse8.kernels.cpu import ISA, x86
 
 LANES = ISA.lanes
 REGISTER = Vector(types.int32, LANES)

@@ -1,0 +1,1 @@
+"""The vector type, LLVM primitives and the compile cache."""

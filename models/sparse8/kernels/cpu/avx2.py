@@ -1,0 +1,20 @@
+"""AVX2 without VNNI: Haswell, Zen and later."""
+
+from sparse8.kernels.cpu.path import CpuPath
+from sparse8.kernels.cpu.x86 import X86_64_V3, dot_by_pairs, pick_of_8
+
+AVX2 = CpuPath(
+    name="avx2",
+    machine="x86_64",
+    baseline="x86-64-v3",
+    features=X86_64_V3,
+    lanes=8,
+    streams=2,
+    dot=dot_by_pairs,
+    pick=pick_of_8,
+    window=8,
+    complements_input=True,
+    panel_bytes=24 * 1024,
+    dot_cycles=1.15,
+    weight_cycles=0.6,
+)

@@ -1,0 +1,20 @@
+"""AVX-512 with VNNI: Cascade Lake, Zen 4 and later."""
+
+from sparse8.kernels.cpu.path import CpuPath
+from sparse8.kernels.cpu.x86 import X86_64_V4, dot_vnni, pick_of_32
+
+AVX512_VNNI = CpuPath(
+    name="avx512vnni",
+    machine="x86_64",
+    baseline="x86-64-v4",
+    features=(*X86_64_V4, "avx512vnni"),
+    lanes=16,
+    streams=4,
+    dot=dot_vnni,
+    pick=pick_of_32,
+    window=32,
+    window_step=16,  # a cache line, so that no load straddles two
+    bound_by_loads=True,
+    signed_input=False,
+    pick_cycles=0.35,
+)

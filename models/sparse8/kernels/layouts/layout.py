@@ -1,0 +1,48 @@
+"""What a layout must supply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sparse8.kernels.compiler.jit import Stage
+from sparse8.spec.values import Array
+
+#: How fast weights arrive from the outer caches.
+_BYTES_A_CYCLE = 20
+
+
+class Offer(NamedTuple):
+    """A pass that a layout can run: its rows, its three stages and its estimated cycles."""
+
+    rows: int
+    prepare: Stage
+    multiply: Stage
+    finish: Stage
+    cycles: float
+
+
+class Layout(ABC):
+    """A layer's packed weights. The constructor packs them, from `Groups`.
+
+    A multiply stage is called as `multiply(record, panel, pitch, rows, first, channels, sums)`,
+    and sets the sums of the strip that starts at channel `first`.
+    """
+
+    #: One `Struct` of the layout's own, which points to arrays that are attributes of the layout.
+    record: Array
+
+    @abstractmethod
+    def offers(self) -> Iterator[Offer]: ...
+
+    @abstractmethod
+    def unpack(self, first: int, last: int) -> tuple[Array, Array, Array]:
+        """The channel, input feature and weight of each slot of whole strips, broadcastable."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+
+def with_reading(cycles: float, weights: Array) -> float:
+    """Reading the weights hides most of the arithmetic, but not all: less of it must still win."""
+    return max(cycles, weights.nbytes / _BYTES_A_CYCLE + cycles / 10)

@@ -1,0 +1,60 @@
+"""The choice of layouts and passes, and the estimate of a call's cost."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import sparse8
+from sparse8.kernels import planner
+from sparse8.kernels.layouts import groups
+from sparse8.kernels.layouts.layout import Offer
+from sparse8.kernels.records import MAX_TILE, Pass
+from sparse8.spec.state import LayerState
+from tests.layers import random_state
+
+
+def layouts_for(block, sparsity):
+    state = LayerState.parse(random_state(512, 768, block, sparsity))
+    return planner.choose_layouts(groups.from_state(state))
+
+
+def test_an_unpruned_layer_keeps_only_the_dense_layout():
+    assert layouts_for((1, 4), 0) == ["dense"]
+
+
+@pytest.mark.parametrize(
+    ("block", "layout"), [((1, 4), "grouped"), ((8, 1), "gathered8"), ((1, 1), "gathered1")]
+)
+def test_a_block_shape_gets_the_layout_that_pads_it_least(block, layout):
+    assert layouts_for(block, 0.95)[0] == layout
+
+
+def test_rows_are_covered_by_the_cheapest_passes():
+    offers = [Offer(rows, None, None, None, cycles) for rows, cycles in [(1, 10), (16, 45)]]
+    chosen, cycles = planner.schedule(offers, overhead=0)
+    assert [offers[chosen[rows]].rows for rows in (1, 4, 5, 17, MAX_TILE + 1)] == [1, 1, 16, 16, 16]
+    assert [cycles[rows] for rows in (1, 4, 5, 17, 21)] == [10, 40, 45, 55, 90]
+
+
+def test_the_overhead_of_a_pass_favours_fewer():
+    offers = [Offer(rows, None, None, None, cycles) for rows, cycles in [(1, 10), (16, 45)]]
+    assert planner.schedule(offers, overhead=30)[0][1:3] == [0, 1]
+
+
+def test_the_cost_grows_with_rows_and_weights_and_adds_up_over_a_chain():
+    full, pruned = (sparse8.SparseLinear(random_state(512, 512, sparsity=s)) for s in (0, 0.9))
+    costs = [pruned.cost(rows) for rows in range(300)]
+    assert costs[0] == 0
+    assert all(fewer < more for fewer, more in pairwise(costs))
+    assert pruned.cost(6400) == pytest.approx(100 * pruned.cost(64), rel=0.2)
+    assert full.cost(64) > 3 * pruned.cost(64)
+    assert sparse8.Model([full, pruned]).cost(64) == pytest.approx(full.cost(64) + pruned.cost(64))
+
+
+def test_a_misspelt_or_missing_field_of_a_record_is_an_error():
+    fields = {"rows": 1, "prepare": 2, "multiply": 3, "finish": 4}
+    with pytest.raises(TypeError, match="layout"):
+        Pass.new(**fields)
+    with pytest.raises(TypeError, match="layuot"):
+        Pass.new(**fields, layout=np.zeros(1), layuot=np.zeros(1))
