@@ -60,11 +60,12 @@ def compress(
     if not (sizes := re.fullmatch(r"(\d{1,9})[x,](\d{1,9})", block)):
         raise BadParameter(f"--block is {block!r}; it must be a height and a width, such as 1x4")
 
-    from sparse8 import formats, save, values
+    from sparse8 import formats, save
     from sparse8.errors import ParameterError
     from sparse8.formats.float_tensors import read_tensors
     from sparse8.pruning.checkpoint import find_layers
     from sparse8.pruning.study import Study
+    from sparse8.spec import values
     from sparse8_service.cli import compression, curves, images, paths
 
     values.choice(
