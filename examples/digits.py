@@ -32,7 +32,7 @@ def compress(mlp, samples, sparsity, folder):
     if samples is not None:
         np.save(folder / "samples.npy", samples)
         flags += ["--calibration", "samples.npy"]
-    command = [sys.executable, "-m", "sparse8_service.cli", "compress", "mlp.safetensors", *flags]
+    command = [sys.executable, "-m", "sparse8_cli", "compress", "mlp.safetensors", *flags]
     subprocess.run([*command, "-o", "digits.safetensors"], cwd=folder, check=True)
     return folder / "digits.safetensors"
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from sparse8_service.cli import main
+from sparse8_cli import main
 
 
 @dataclass

@@ -9,7 +9,7 @@ COMMANDS = "serve compress inspect convert upload infer list download delete"
 
 @pytest.mark.parametrize("command", ["", *COMMANDS.split()])
 def test_help_loads_nothing_heavy(command):
-    arguments = ["-X", "importtime", "-m", "sparse8_service.cli", *command.split(), "--help"]
+    arguments = ["-X", "importtime", "-m", "sparse8_cli", *command.split(), "--help"]
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True)
     assert done.stdout.startswith(f"Usage: sparse8 {command}")
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}

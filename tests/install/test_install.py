@@ -15,6 +15,7 @@ from tests.servers import running_server
 
 pytestmark = pytest.mark.timeout(1200)
 
+PACKAGES = {"sparse8", "sparse8_cli", "sparse8_client", "sparse8_service"}
 TOP_LEVEL = """
 import importlib.metadata
 print(*{file.parts[0] for file in importlib.metadata.files("sparse8")})
@@ -41,7 +42,7 @@ def test_the_base_install_serves(source, tmp_path, monkeypatch):
     assert "sparse8" in installed
     assert not installed & {"torch", "ray"}
     names = run("env/bin/python", "-c", TOP_LEVEL).split()
-    assert set(filter(str.isidentifier, names)) == {"sparse8", "sparse8_client", "sparse8_service"}
+    assert set(filter(str.isidentifier, names)) == PACKAGES
 
     monkeypatch.setattr("tests.servers.COMMAND", [tmp_path / "env/bin/sparse8", "serve"])
     job = Job("installed")

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch.nn.utils import prune
 
 import sparse8
-from sparse8_service.cli import main
+from sparse8_cli import main
 from tests.examples.running import run_example
 
 

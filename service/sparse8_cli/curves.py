@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from sparse8.pruning.study import BATCHES, Study
-from sparse8_service.cli import images
-from sparse8_service.cli.terminal import print_table, say
+from sparse8_cli import images
+from sparse8_cli.terminal import print_table, say
 
 Point: TypeAlias = dict[str, Any]
 

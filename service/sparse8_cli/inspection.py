@@ -14,8 +14,8 @@ from sparse8.formats.contents import Contents
 from sparse8.formats.limits import DEFAULT_LIMITS
 from sparse8.spec.state import LayerState
 from sparse8.spec.values import Array
-from sparse8_service.cli import images
-from sparse8_service.cli.terminal import print_table, printable, say
+from sparse8_cli import images
+from sparse8_cli.terminal import print_table, printable, say
 
 _COLUMNS = ("layer", "out x in", "block", "sparsity", "weights", "input", "output", "then")
 _SHADES = np.array(list(" ░▒▓█"))

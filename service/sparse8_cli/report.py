@@ -10,7 +10,7 @@ from typing import Any
 from rich.progress import TimeElapsedColumn
 
 from sparse8.pruning.study import BATCHES, Study, Trial
-from sparse8_service.cli.terminal import print_table, progress_bar, say, size
+from sparse8_cli.terminal import print_table, progress_bar, say, size
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def progress() -> Iterator[Callable[[Sequence[float], float], None]]:
         yield show
 
 
-def report(study: Study, trial: Trial, file: Path) -> dict[str, Any]:
+def describe(study: Study, trial: Trial, file: Path) -> dict[str, Any]:
     rows = study.compressor.rows
     measured = study.compressor.layers, trial.model.layers, trial.errors, study.times(trial.model)
     return {

@@ -25,7 +25,7 @@ def inspect(
 ) -> None:
     """List a file's layers: shapes, blocks, sparsity and quantization."""
     from sparse8 import formats
-    from sparse8_service.cli import images, inspection
+    from sparse8_cli import images, inspection
 
     if image and not plot:
         raise typer.BadParameter("inspect reads one file; a second names the image of --plot")
@@ -47,7 +47,7 @@ def convert(
     """Write a file's model in the format that OUT's extension names."""
     from sparse8 import formats
     from sparse8.formats.atomic import write_atomically
-    from sparse8_service.cli.paths import check_output
+    from sparse8_cli.paths import check_output
 
     check_output(target, source)
     source_format, target_format = formats.format_of(source), formats.format_of(target)

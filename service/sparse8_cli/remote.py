@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from sparse8_service.cli.files import Layers
-from sparse8_service.cli.terminal import AsJson, print_json, print_table, progress_bar, say, size
+from sparse8_cli.files import Layers
+from sparse8_cli.terminal import AsJson, print_json, print_table, progress_bar, say, size
 
 if TYPE_CHECKING:
     from sparse8_client import Client
@@ -105,7 +105,7 @@ def infer(
     as_json: AsJson = False,
 ) -> None:
     """Run a served model on an array."""
-    from sparse8_service.cli import paths
+    from sparse8_cli import paths
 
     x = paths.read_array(input)
     if output:
@@ -172,7 +172,7 @@ def download(
     """Save a served model's weights to a file."""
     from sparse8 import formats
     from sparse8.formats.atomic import write_atomically
-    from sparse8_service.cli import paths
+    from sparse8_cli import paths
 
     if output is None:
         output = Path(f"{name}.safetensors")

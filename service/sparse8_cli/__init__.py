@@ -6,8 +6,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from sparse8_service.cli import compress, files, remote
-from sparse8_service.cli.terminal import printable
+from sparse8_cli import compress, files, remote
+from sparse8_cli.terminal import printable
 
 
 def _new_app() -> typer.Typer:
@@ -18,7 +18,7 @@ def _new_app() -> typer.Typer:
 def _serve(context: typer.Context) -> object:
     """Serve models over HTTP."""
     # Its flags are made from the settings, whose import would slow every other command.
-    from sparse8_service.cli.serve import serve
+    from sparse8_cli.serve import serve
 
     alone = _new_app()
     alone.command()(serve)

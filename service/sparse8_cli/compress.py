@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from sparse8_service.cli.terminal import AsJson, print_json
+from sparse8_cli.terminal import AsJson, print_json
 
 
 def compress(
@@ -65,8 +65,7 @@ def compress(
     from sparse8.formats.float_tensors import read_tensors
     from sparse8.pruning.checkpoint import find_layers
     from sparse8.pruning.study import Study
-    from sparse8.spec import values
-    from sparse8_service.cli import compression, curves, images, paths
+    from sparse8_cli import curves, images, paths, report
 
     values.choice(
         formats.format_of(output), "the output's format", formats.WRITABLE, ParameterError
@@ -80,17 +79,17 @@ def compress(
         read_tensors(checkpoint), layer or [], activation or [], transposed, own_bias
     )
 
-    with compression.progress() as show:
+    with report.progress() as show:
         study = Study(layers, (int(sizes[1]), int(sizes[2])), samples, static, show)
         trial = study.choose(sparsity, max_error)
         save(trial.model, output)
-        report = compression.report(study, trial, output)
+        findings = report.describe(study, trial, output)
         if plot:
-            report["sweep"] = curves.sweep(study)
+            findings["sweep"] = curves.sweep(study)
     if image:
-        curves.save(report["sweep"], image)
+        curves.save(findings["sweep"], image)
     if as_json:
-        return print_json(report)
-    compression.print_report(report)
+        return print_json(findings)
+    report.print_report(findings)
     if plot and not image:
-        curves.print_bars(report["sweep"])
+        curves.print_bars(findings["sweep"])
