@@ -20,7 +20,7 @@ def resident_bytes(server):
     total = server.memory_info().rss
     for child in server.children():
         with suppress(psutil.NoSuchProcess):
-            if "sparse8_service.child" in child.cmdline():
+            if "sparse8_service.process.child" in child.cmdline():
                 total += child.memory_info().rss
     return total
 

@@ -7,7 +7,7 @@ import typer
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
-from sparse8_service.settings import Settings, flag
+from sparse8_service.process.settings import Settings, flag
 
 
 def serve(**flags: Any) -> None:
@@ -19,7 +19,7 @@ def serve(**flags: Any) -> None:
 
         raise ParameterError("; ".join(map(_explain, error.errors()))) from None
 
-    from sparse8_service.runner import run
+    from sparse8_service.launch import run
 
     run(settings)
 

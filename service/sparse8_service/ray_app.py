@@ -6,13 +6,13 @@ import ray
 from fastapi import FastAPI
 from ray import serve
 
-from sparse8_service.logs import log_to_stderr
-from sparse8_service.settings import Settings
+from sparse8_service.process.logs import log_to_stderr
+from sparse8_service.process.settings import Settings
 
 
 def _build_app() -> FastAPI:
     """Runs in each replica: the app holds threads and compiled code, which Ray cannot pickle."""
-    from sparse8_service.app import create_app  # chooses the CPU path of this node
+    from sparse8_service.http.app import create_app  # chooses the CPU path of this node
 
     # Ray's proxy may be open to anyone, so a replica needs a key or SPARSE8_NO_AUTH.
     settings = Settings(host="0.0.0.0")

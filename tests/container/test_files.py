@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sparse8_service.settings import Settings
+from sparse8_service.process.settings import Settings
 from tests.deployed import ROOT, run
 
 TOOLS = Path(sys.executable).parent

@@ -1,0 +1,61 @@
+"""Who may ask: the holder of a key, or with no key anyone but a foreign web page."""
+
+from hmac import compare_digest
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from sparse8.errors import shown
+from sparse8_service.errors import ForbiddenError, UnauthorizedError
+from sparse8_service.process.settings import Settings
+
+Headers = dict[bytes, bytes]
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self._keys = [
+            (key.get_secret_value().encode(), may_manage)
+            for key, may_manage in ((settings.api_key, True), (settings.infer_key, False))
+            if key
+        ]
+        self._any_host = settings.no_auth
+        self._own_names = {"localhost", *settings.allowed_hosts.lower().replace(",", " ").split()}
+        self._last_own_host = b"localhost"
+
+    def admit(self, headers: Headers) -> bool:
+        """Refuse the request, or return whether it may upload, delete and read weights."""
+        if self._keys:
+            return self._check_key(headers.get(b"authorization", b""))
+        self._check_page(headers.get(b"host", b"localhost"), headers.get(b"origin"))
+        return True
+
+    def _check_key(self, authorization: bytes) -> bool:
+        scheme, _, given = authorization.partition(b" ")
+        if scheme.lower() != b"bearer":
+            raise UnauthorizedError("this server needs a key; send Authorization: Bearer <key>")
+        for key, may_manage in self._keys:
+            if compare_digest(given.strip(), key):
+                return may_manage
+        raise UnauthorizedError("the key in Authorization is not one of this server's")
+
+    def _check_page(self, host: bytes, origin: bytes | None) -> None:
+        if origin is not None and origin.partition(b"://")[2].lower() != host.lower():
+            raise ForbiddenError(
+                f"Origin is {shown(origin.decode('latin-1'))}; "
+                "a server with no key answers only its own web pages"
+            )
+        # A page can point its own name at this machine, and then Origin and Host agree.
+        if host != self._last_own_host and (origin is not None or not self._any_host):
+            if not self._is_own(host.decode("latin-1")):
+                raise ForbiddenError(
+                    f"Host is {shown(host.decode('latin-1'))}; with no key it must be localhost, "
+                    "an IP address or a name in allowed_hosts"
+                )
+            self._last_own_host = host
+
+    def _is_own(self, host: str) -> bool:
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in self._own_names or bool(ip_address(name))
+        except ValueError:
+            return False

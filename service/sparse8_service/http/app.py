@@ -1,0 +1,58 @@
+"""Builds the FastAPI app."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from starlette.routing import Match
+
+from sparse8.errors import shown
+from sparse8_service.core.service import Service
+from sparse8_service.errors import MethodError, UnknownRouteError
+from sparse8_service.http import model_routes, openapi, server_routes
+from sparse8_service.http.middleware import Middleware
+from sparse8_service.process.settings import Settings
+from sparse8_service.registry.store import open_store
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """The app must be run with its lifespan, which compiles the kernels and starts the threads."""
+    store = open_store(settings.store)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.service = service = Service(settings, store)
+        async with service.running():
+            yield
+
+    app = FastAPI(
+        title="sparse8",
+        version=server_routes.VERSION,
+        summary="Exact, fast inference for sparse int8 linear layers",
+        description="The Open Inference Protocol (KServe V2, Triton), plus upload.",
+        lifespan=lifespan,
+        # The middleware counts and logs; FastAPI's own telemetry costs time even when unused.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+        redirect_slashes=False,
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        exception_handlers={404: _no_route, 405: _no_route},
+    )
+    app.include_router(server_routes.router)
+    app.include_router(model_routes.router)
+    app.add_middleware(Middleware, settings)
+    openapi.complete(app)
+    return app
+
+
+async def _no_route(request: Request, _: Exception) -> NoReturn:
+    allowed = [
+        method
+        for method in ("GET", "PUT", "POST", "DELETE")
+        for route in request.app.routes
+        if route.matches({**request.scope, "method": method})[0] is Match.FULL
+    ]
+    if allowed:
+        raise MethodError(request.method, allowed)
+    raise UnknownRouteError(f"there is no route {shown(request.scope['path'])}; /docs lists them")

@@ -1,0 +1,98 @@
+"""What every request passes through: its id, access, the error body, metrics and the log."""
+
+import itertools
+import json
+import logging
+import re
+import secrets
+from time import perf_counter
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sparse8.errors import Sparse8Error
+from sparse8_service.core.service import Service
+from sparse8_service.errors import InternalError, status_of
+from sparse8_service.http.access import Access
+from sparse8_service.http.exchange import Exchange
+from sparse8_service.process.logs import log, logger
+from sparse8_service.process.settings import Settings
+
+OPEN_PATHS = frozenset({"/", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"})
+_INFERENCE = re.compile(r"/v2/models/([^/]+)(?:/versions/([0-9]{1,18}))?/infer")
+_REQUEST_ID = re.compile(rb"[ -~]{1,128}")
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+class Middleware:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._access = Access(settings)
+        self._id_template = secrets.token_hex(4).encode() + b"-%d"
+        self._numbers = itertools.count(1)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started = perf_counter()
+        service: Service = scope["app"].state.service
+        headers = dict(scope["headers"])
+        request_id = headers.get(b"x-request-id")
+        if request_id is None or not _REQUEST_ID.fullmatch(request_id):
+            request_id = self._id_template % next(self._numbers)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        inference = _INFERENCE.fullmatch(path) if scope["method"] == "POST" else None
+        status = 0
+        error: Sparse8Error | None = None
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if "status" in message:
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+            await send(message)
+
+        try:
+            scope["may_manage"] = path not in OPEN_PATHS and self._access.admit(headers)
+            if inference:
+                # The router would do the same, but it takes longer than a small call.
+                version = int(inference[2]) if inference[2] else None
+                response = Exchange(service, inference[1], version, headers)
+                await response(scope, receive, send_with_id)
+            else:
+                await self._app(scope, receive, send_with_id)
+        except Sparse8Error as refusal:
+            error = refusal.with_traceback(None)  # its frames hold the body
+        except Exception as fault:
+            log(logging.ERROR, "unexpected error", fault, request_id=request_id.decode())
+            error = InternalError(
+                f"the server failed; see request {request_id.decode()} in its log"
+            )
+        if error is not None:
+            service.metrics.errors.labels(error.code).inc()
+            if not status:
+                await _error_response(error)(scope, receive, send_with_id)
+
+        route = "infer" if inference else getattr(scope.get("route"), "name", "other")
+        service.metrics.requests(route, status).inc()
+        level = logging.INFO if error or scope["method"] in ("PUT", "DELETE") else logging.DEBUG
+        if status >= 500:
+            level = logging.WARNING
+        if logger.isEnabledFor(level):
+            log(
+                level,
+                "request",
+                request_id=request_id.decode(),
+                method=scope["method"],
+                path=path[:256],
+                status=status,
+                milliseconds=round((perf_counter() - started) * 1000, 3),
+                **({"code": error.code, "error": str(error)} if error else {}),
+            )
+
+
+def _error_response(error: Sparse8Error) -> Response:
+    status = status_of(error)
+    body = json.dumps({"error": str(error), "code": error.code}, separators=(",", ":"))
+    headers = getattr(error, "headers", _ERROR_HEADERS.get(status))
+    return Response(body, status, headers, "application/json")

@@ -1,0 +1,50 @@
+"""Answers that may be large."""
+
+import asyncio
+from contextlib import suppress
+from itertools import chain
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from sparse8_service.core.budget import Claim
+from sparse8_service.core.service import Service
+from sparse8_service.http.body import STALL_SECONDS
+from sparse8_service.http.protocol.encode import Pieces
+from sparse8_service.process.settings import MiB
+
+JSON = b"content-type", b"application/json"
+BINARY = b"content-type", b"application/octet-stream"
+
+
+async def send_answer(headers: list[tuple[bytes, bytes]], pieces: Pieces, send: Send) -> None:
+    """Keep pace with the client, or a slow one would leave its whole answer in a buffer."""
+    size = sum(map(len, pieces))
+    headers.append((b"content-length", b"%d" % size))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    if size <= MiB:
+        return await send({"type": "http.response.body", "body": b"".join(pieces)})
+    parts = (piece[at : at + MiB] for piece in pieces for at in range(0, len(piece), MiB))
+    with suppress(TimeoutError):  # the server closes a connection whose answer is unfinished
+        for part in chain(parts, [b""]):
+            async with asyncio.timeout(STALL_SECONDS):
+                await send(
+                    {"type": "http.response.body", "body": bytes(part), "more_body": bool(part)}
+                )
+            await asyncio.sleep(0)  # a fast client never makes `send` wait
+
+
+class Download(Response):
+    """Does its work when it is sent, so that its claim lasts until the client has the file."""
+
+    background = None
+
+    def __init__(self, service: Service, name: str, version: int | None, format: str) -> None:
+        self._service = service
+        self._model = name, version
+        self._format = format
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with Claim(self._service.uploads) as claim:
+            data = await self._service.export(*self._model, self._format, claim)
+            await send_answer([JSON if self._format == "json" else BINARY], [data], send)

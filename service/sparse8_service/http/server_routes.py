@@ -1,0 +1,82 @@
+"""The routes about the server as a whole."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
+
+from sparse8 import kernels
+from sparse8.formats import json
+from sparse8_service.core.budget import Claim
+from sparse8_service.errors import RequestError
+from sparse8_service.http import openapi, schemas
+from sparse8_service.http.body import read_body
+from sparse8_service.http.dependencies import Running
+from sparse8_service.http.protocol.messages import explain
+
+VERSION = version("sparse8")
+router = APIRouter(tags=["server"])
+_NO_KEY: dict[str, Any] = {"security": [{}]}
+_INDEX_REQUEST_BYTES = 4096
+
+
+@router.get("/v2/health/live", openapi_extra=_NO_KEY)
+async def live() -> schemas.Live:
+    return schemas.Live()
+
+
+@router.get("/v2/health/ready", openapi_extra=_NO_KEY)
+async def ready() -> schemas.Ready:
+    """The server listens only once its kernels are compiled, and stays ready without its store."""
+    return schemas.Ready()
+
+
+@router.get("/v2", responses=openapi.errors(401, 403))
+async def server_metadata() -> schemas.ServerMetadata:
+    extensions = ["binary_tensor_data", "model_configuration", "parameters"]
+    return schemas.ServerMetadata(
+        name="sparse8", version=VERSION, extensions=extensions, isa=kernels.ISA.name
+    )
+
+
+@router.get("/v2/models", responses=openapi.errors(401, 403, 503))
+async def list_models(service: Running) -> schemas.ModelList:
+    """Every live version in the store."""
+    return schemas.ModelList(models=await service.registry.entries())
+
+
+@router.post(
+    "/v2/repository/index",
+    responses=openapi.errors(400, 401, 403, 413, 503),
+    openapi_extra=openapi.INDEX,
+)
+async def repository_index(service: Running, request: Request) -> list[schemas.ModelEntry]:
+    """Every live version in the store, as Triton lists them."""
+    headers = dict(request.scope["headers"])
+    with Claim(service.queue) as claim:
+        body = await read_body(
+            headers, request.receive, claim, service.settings, ["max_json_bytes"]
+        )
+    if len(body) > _INDEX_REQUEST_BYTES:
+        raise RequestError(f'the body has {len(body)} bytes; it may hold only {{"ready": true}}')
+    try:
+        document = json.parse(body or b"{}", service.settings.max_json_depth)
+        wanted = schemas.IndexRequest.model_validate(document)
+    except ValidationError as error:
+        raise RequestError(explain(error.errors()[0])) from None
+    entries = await service.registry.entries()
+    return [entry for entry in entries if entry.state == "READY" or not wanted.ready]
+
+
+@router.get("/metrics", response_class=PlainTextResponse, responses=openapi.errors(401, 403))
+async def metrics(service: Running) -> Response:
+    """Metrics for Prometheus."""
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/", include_in_schema=False)
+async def home() -> Response:
+    return RedirectResponse("docs")

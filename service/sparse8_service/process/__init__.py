@@ -1,0 +1,1 @@
+"""What the whole process shares: settings, logs, threads and child processes."""

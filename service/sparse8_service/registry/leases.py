@@ -1,0 +1,130 @@
+"""Which versions are live, as of at most one lease ago.
+
+A listing may be trusted for one lease from the moment it was asked for, and a write waits out one
+lease before it is answered. So by the time of that answer, no replica trusts a listing from before
+the write. A miss is never remembered, which is why a name's first upload need not wait.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+from sparse8_service.errors import StoreError
+from sparse8_service.process.executors import Pool
+from sparse8_service.process.logs import log
+from sparse8_service.registry.store.versions import Store
+
+# Not a setting: replicas of every release must agree on it.
+LEASE_SECONDS = 1.0
+# A name that has had no request for this long is renewed only this often.
+IDLE_SECONDS = 60.0
+# How long a request waits for a renewal before the store counts as unreachable.
+PATIENCE_SECONDS = 2.0
+
+
+@dataclass(slots=True)
+class _Lease:
+    live: list[int]
+    listed_at: float
+    used_at: float
+    unreachable: bool = False
+
+
+class Leases:
+    def __init__(self, store: Store, on_listing: Callable[[str, list[int], float], None]) -> None:
+        self._store = store
+        # Apart, because a renewal that waits in a queue looks like a store that is lost.
+        self._renewals, self._misses = Pool(16, "renew"), Pool(8, "miss")
+        self._on_listing = on_listing
+        self._leases: dict[str, _Lease] = {}
+        self._asking: dict[str, tuple[float, asyncio.Task[list[int]]]] = {}
+
+    def close(self) -> None:
+        self._renewals.close()
+        self._misses.close()
+
+    async def live(self, name: str, wanted: int | None = None) -> list[int]:
+        """The live versions of `name`, lowest first. The store is asked if `wanted` is unknown."""
+        now = monotonic()
+        lease = self._leases.get(name)
+        if lease is None or not lease.live or (wanted is not None and wanted not in lease.live):
+            return await self.refresh(name)
+        lease.used_at = now
+        if now - lease.listed_at >= LEASE_SECONDS and not lease.unreachable:
+            renewal = self._ask(name, since=now - LEASE_SECONDS)
+            await asyncio.wait([renewal], timeout=PATIENCE_SECONDS)
+            if not renewal.done():
+                self._lose(name, "it did not answer in time")
+        return lease.live
+
+    async def refresh(self, name: str) -> list[int]:
+        return await asyncio.shield(self._ask(name, since=monotonic()))
+
+    async def keep_fresh(self) -> None:
+        """Renew leases before they run out, so that requests don't wait for the store."""
+        while True:
+            await asyncio.sleep(LEASE_SECONDS / 4)
+            now = monotonic()
+            for name, lease in list(self._leases.items()):
+                if name in self._asking:
+                    continue
+                busy = lease.unreachable or now - lease.used_at < IDLE_SECONDS
+                due = now - lease.listed_at > (LEASE_SECONDS / 3 if busy else IDLE_SECONDS)
+                if lease.live and due:
+                    self._ask(name, since=now)
+                elif not lease.live and now - lease.listed_at > IDLE_SECONDS:
+                    del self._leases[name]
+
+    def is_lost(self, name: str) -> bool:
+        return name in self._leases and self._leases[name].unreachable
+
+    def staleness(self) -> float:
+        """The age in seconds of the oldest listing that the store has failed to renew."""
+        stale = [lease.listed_at for lease in self._leases.values() if lease.unreachable]
+        return monotonic() - min(stale) if stale else 0.0
+
+    def _ask(self, name: str, since: float) -> asyncio.Task[list[int]]:
+        """A listing asked for no earlier than `since`, shared with whoever else needs one."""
+        if name in self._asking and self._asking[name][0] >= since:
+            return self._asking[name][1]
+
+        def forget(task: asyncio.Task[list[int]]) -> None:
+            if self._asking.get(name) == (now, task):
+                del self._asking[name]
+            with suppress(StoreError, asyncio.CancelledError):
+                task.result()
+
+        now = monotonic()
+        task = asyncio.create_task(self._list(name, now))
+        task.add_done_callback(forget)
+        self._asking[name] = now, task
+        return task
+
+    async def _list(self, name: str, asked_at: float) -> list[int]:
+        pool = self._renewals if name in self._leases else self._misses
+        try:
+            live = (await pool.run(self._store.listing, name)).live
+        except StoreError as error:
+            if name in self._leases and asked_at >= self._leases[name].listed_at:
+                self._lose(name, str(error))
+            raise
+        if live:
+            self._leases.setdefault(name, _Lease(live, asked_at, asked_at))
+        lease = self._leases.get(name)
+        if lease is None:
+            return live
+        if asked_at >= lease.listed_at:  # answers can overtake each other
+            if lease.unreachable:
+                log(logging.INFO, "store reached again", model=name)
+            lease.live, lease.listed_at, lease.unreachable = live, asked_at, False
+            self._on_listing(name, live, asked_at)
+        return lease.live
+
+    def _lose(self, name: str, reason: str) -> None:
+        lease = self._leases.get(name)
+        if lease and lease.live and not lease.unreachable:
+            lease.unreachable = True
+            log(logging.WARNING, "store unreachable; serving from memory", model=name, error=reason)

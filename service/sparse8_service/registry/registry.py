@@ -1,0 +1,163 @@
+"""Models by name and version: served from memory, kept in the store."""
+
+import asyncio
+import re
+from contextlib import suppress
+from time import monotonic
+
+from sparse8.errors import Sparse8Error, shown
+from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime.model import Model
+from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
+from sparse8_service.http.schemas import LayerSummary, ModelEntry
+from sparse8_service.process.executors import Pool
+from sparse8_service.registry import conversion
+from sparse8_service.registry.leases import LEASE_SECONDS, Leases
+from sparse8_service.registry.residency import Residency, Resident
+from sparse8_service.registry.store.versions import NAME_PATTERN, Published, Store
+
+_NAME = re.compile(NAME_PATTERN)
+
+
+class Registry:
+    def __init__(self, store: Store, max_memory: int) -> None:
+        self._store = store
+        # Apart, so that neither uploads nor listings of the whole store hold up a load.
+        self._listings = Pool(4, "list")
+        self._reads = Pool(4, "read")
+        self._writes = Pool(4, "write")
+        self._loading: dict[tuple[str, int], asyncio.Task[Resident]] = {}
+        self._damaged: set[tuple[str, int]] = set()
+        self._last_served: dict[str, int] = {}
+        self.residency = Residency(max_memory)
+        self.leases = Leases(store, self.residency.tidy)
+
+    def close(self) -> None:
+        for each in (self._listings, self._reads, self._writes, self.leases):
+            each.close()
+
+    async def get(self, name: str, version: int | None) -> Resident:
+        """The given version, or the highest live one, loaded if need be."""
+        chosen = await self.resolve(name, version)
+        resident = self.residency.versions(name).get(chosen)
+        if resident is None:
+            resident = await self._get_from_store(name, version, chosen)
+        resident.used_at = monotonic()
+        if version is None:
+            self._last_served[name] = resident.version
+        else:
+            resident.pinned_at = resident.used_at
+        return resident
+
+    async def resolve(self, name: str, version: int | None) -> int:
+        check_name(name)
+        live = await self.leases.live(name, version)
+        if not live or (version is not None and version not in live):
+            raise _unknown(name, version)
+        return live[-1] if version is None else version
+
+    async def entries(self) -> list[ModelEntry]:
+        listings = await self._listings.run(self._store.listings)
+        return [
+            ModelEntry(
+                name=name,
+                version=str(version),
+                state="UNAVAILABLE" if (name, version) in self._damaged else "READY",
+            )
+            for name, listing in listings.items()
+            for version in listing.live
+        ]
+
+    def read(self, name: str, version: int) -> bytes:
+        """The stored file. This blocks."""
+        data = self._store.read(name, version)
+        if data is None:
+            raise _unknown(name, version)
+        return data
+
+    async def publish(self, name: str, stored: bytes) -> tuple[Published, list[LayerSummary]]:
+        """Pack a model and make it durable. Other replicas serve it after `settle`."""
+        (model, layers), published = await self._writes.run(
+            lambda: (_pack(stored), self._store.publish(name, stored))
+        )
+        self._keep(Resident(name, published.version, model, layers))
+        with suppress(StoreError):
+            await self.leases.refresh(name)
+        return published, layers
+
+    async def delete(self, name: str, version: int | None) -> None:
+        check_name(name)
+        if not await self._writes.run(self._store.delete, name, version):
+            if (await self._writes.run(self._store.listing, name)).deleted:
+                await self.settle()  # this may be the retry of a delete that is still settling
+            raise _unknown(name, version)
+        with suppress(StoreError):
+            await self.leases.refresh(name)
+
+    @staticmethod
+    async def settle() -> None:
+        """Wait until no replica trusts a listing from before now."""
+        await asyncio.sleep(LEASE_SECONDS * 1.01)  # clocks differ a little in rate
+
+    async def _get_from_store(self, name: str, version: int | None, chosen: int) -> Resident:
+        if self.leases.is_lost(name):
+            # What is loaded keeps serving, but an outage never brings a replaced version back.
+            loaded = self.residency.versions(name)
+            if version is None and max(loaded, default=0) >= self._last_served.get(name, 1):
+                return loaded[max(loaded)]
+            await self.leases.refresh(name)  # this fails much sooner than a transfer
+        key = name, chosen
+        if key not in self._loading:
+            self._loading[key] = asyncio.create_task(self._load(name, chosen))
+        try:
+            return await asyncio.shield(self._loading[key])
+        except (UnknownModelError, StoreError):
+            # Since the listing, the version may have been deleted or the store lost.
+            with suppress(StoreError):
+                await self.leases.refresh(name)
+            if self.leases.is_lost(name) or chosen != await self.resolve(name, version):
+                return await self.get(name, version)
+            raise
+
+    async def _load(self, name: str, version: int) -> Resident:
+        key = name, version
+        try:
+            resident = await self._reads.run(self._read_and_pack, name, version)
+        except DamagedModelError:
+            self._damaged.add(key)
+            raise
+        finally:
+            del self._loading[key]
+        self._keep(resident)
+        return resident
+
+    def _read_and_pack(self, name: str, version: int) -> Resident:
+        stored = self.read(name, version)
+        try:
+            return Resident(name, version, *_pack(stored))
+        except Sparse8Error as error:
+            raise DamagedModelError.of(name, version, error) from None
+
+    def _keep(self, resident: Resident) -> None:
+        self._damaged.discard((resident.name, resident.version))
+        self.residency.add(resident)
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise RequestError(
+            f"name is {shown(name)}; it must be 1 to 128 of A-Za-z0-9._- "
+            "and start with a letter or digit"
+        )
+
+
+def _unknown(name: str, version: int | None) -> UnknownModelError:
+    which = "no model" if version is None else f"no version {version} of a model"
+    return UnknownModelError(f"there is {which} named {shown(name)}; GET /v2/models lists them")
+
+
+def _pack(stored: bytes) -> tuple[Model, list[LayerSummary]]:
+    states = conversion.read_stored(stored)
+    layers = [SparseLinear.from_state(state) for state in states]
+    summaries = [LayerSummary.of(s, layer.nbytes) for s, layer in zip(states, layers, strict=True)]
+    return Model(layers), summaries

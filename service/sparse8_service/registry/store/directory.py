@@ -1,0 +1,124 @@
+"""A store's files in a directory, which needs hard links and fsync."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sparse8.errors import shown
+from sparse8_service.errors import StoreError
+from sparse8_service.process.logs import log
+
+# Another replica may be writing a younger draft.
+ABANDONED_AFTER_SECONDS = 3600
+
+
+class Directory:
+    def __init__(self, root: Path) -> None:
+        self._models = root.absolute() / "models"
+        self._drafts = root.absolute() / "drafts"
+        try:
+            _make_durably(self._models)
+            self._sweep_drafts()
+        except OSError as error:
+            if not root.is_dir():
+                raise StoreError(
+                    f"--store is {shown(str(root))}, which cannot be made a directory: "
+                    f"{error.strerror}"
+                ) from error
+            log(logging.WARNING, "store is not writable", store=root, error=error.strerror)
+
+    def keys(self, folder: str | None) -> list[str]:
+        with _failing("read"):
+            folders = [folder] if folder else os.listdir(self._models)  # noqa: PTH208
+            return [f"{each}/{file}" for each in folders for file in self._files_in(each)]
+
+    def read(self, key: str) -> bytes | None:
+        with _failing("read"), self._maybe_absent():
+            return (self._models / key).read_bytes()
+        return None
+
+    def holds(self, key: str, data: bytes) -> bool:
+        path = self._models / key
+        with _failing("read"), self._maybe_absent():
+            if path.stat().st_size == len(data) and path.read_bytes() == data:
+                # Its writer may have died between the link and the syncs.
+                self._sync_folders(path)
+                return True
+        return False
+
+    def create(self, key: str, data: bytes) -> bool:
+        path, draft = self._models / key, self._drafts / uuid.uuid4().hex
+        with _failing("written"):
+            self._drafts.mkdir(exist_ok=True)
+            try:
+                with draft.open("xb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                path.parent.mkdir(exist_ok=True)
+                created = _link(draft, path)
+            finally:
+                draft.unlink(missing_ok=True)
+            self._sync_folders(path)
+            return created
+
+    def remove(self, key: str) -> None:
+        with _failing("written"):
+            (self._models / key).unlink(missing_ok=True)
+
+    def _files_in(self, folder: str) -> list[str]:
+        with self._maybe_absent():
+            return os.listdir(self._models / folder)  # noqa: PTH208
+        return []
+
+    @contextmanager
+    def _maybe_absent(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            self._models.stat()  # a volume that has gone is not an empty store
+
+    def _sync_folders(self, path: Path) -> None:
+        _sync(path.parent)
+        _sync(self._models)
+
+    def _sweep_drafts(self) -> None:
+        for draft in self._drafts.glob("[0-9a-f]" * 32):
+            with suppress(FileNotFoundError):
+                if time.time() - draft.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+                    draft.unlink()
+
+
+@contextmanager
+def _failing(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"the store cannot be {action}: {error.strerror}") from error
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _make_durably(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_durably(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
