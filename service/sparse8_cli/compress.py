@@ -60,11 +60,10 @@ def compress(
     if not (sizes := re.fullmatch(r"(\d{1,9})[x,](\d{1,9})", block)):
         raise BadParameter(f"--block is {block!r}; it must be a height and a width, such as 1x4")
 
-    from sparse8 import formats, save
+    from sparse8 import formats
     from sparse8.errors import ParameterError
-    from sparse8.formats.float_tensors import read_tensors
-    from sparse8.pruning.checkpoint import find_layers
-    from sparse8.pruning.study import Study
+    from sparse8.pruning import Study, find_layers
+    from sparse8.spec import values
     from sparse8_cli import curves, images, paths, report
 
     values.choice(
@@ -76,13 +75,13 @@ def compress(
         images.check(image)
     own_bias, samples = (paths.read_array(path) if path else None for path in (bias, calibration))
     layers = find_layers(
-        read_tensors(checkpoint), layer or [], activation or [], transposed, own_bias
+        formats.read_tensors(checkpoint), layer or [], activation or [], transposed, own_bias
     )
 
     with report.progress() as show:
         study = Study(layers, (int(sizes[1]), int(sizes[2])), samples, static, show)
         trial = study.choose(sparsity, max_error)
-        save(trial.model, output)
+        formats.write_file(trial.states, output)
         findings = report.describe(study, trial, output)
         if plot:
             findings["sweep"] = curves.sweep(study)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from sparse8.pruning.study import BATCHES, Study
+from sparse8.pruning import BATCHES, Study
 from sparse8_cli import images
 from sparse8_cli.terminal import print_table, say
 

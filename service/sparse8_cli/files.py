@@ -46,7 +46,7 @@ def convert(
 ) -> None:
     """Write a file's model in the format that OUT's extension names."""
     from sparse8 import formats
-    from sparse8.formats.atomic import write_atomically
+    from sparse8.formats import write_atomically
     from sparse8_cli.paths import check_output
 
     check_output(target, source)

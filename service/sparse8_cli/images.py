@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sparse8.errors import ParameterError, shown
-from sparse8.formats.atomic import write_atomically
+from sparse8.formats import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

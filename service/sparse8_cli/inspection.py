@@ -10,10 +10,8 @@ from rich.panel import Panel
 from rich.text import Text
 
 from sparse8.errors import FormatError, Sparse8Error
-from sparse8.formats.contents import Contents
-from sparse8.formats.limits import DEFAULT_LIMITS
-from sparse8.spec.state import LayerState
-from sparse8.spec.values import Array
+from sparse8.formats import DEFAULT_LIMITS, Contents
+from sparse8.spec import Array, LayerState
 from sparse8_cli import images
 from sparse8_cli.terminal import print_table, printable, say
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from sparse8.errors import FormatError, ParameterError, shown
-from sparse8.formats.atomic import write_atomically
-from sparse8.spec.values import Array
+from sparse8.formats import write_atomically
+from sparse8.spec import Array
 
 
 def check_output(output: Path, *inputs: Path | None) -> None:

@@ -171,7 +171,7 @@ def download(
 ) -> None:
     """Save a served model's weights to a file."""
     from sparse8 import formats
-    from sparse8.formats.atomic import write_atomically
+    from sparse8.formats import write_atomically
     from sparse8_cli import paths
 
     if output is None:

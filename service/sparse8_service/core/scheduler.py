@@ -10,9 +10,8 @@ from collections import deque
 from dataclasses import dataclass
 from time import perf_counter
 
-from sparse8.runtime import Plan
-from sparse8.runtime.model import Model
-from sparse8.spec.values import Array
+from sparse8.runtime import Model, Plan
+from sparse8.spec import Array
 from sparse8_service.core.metrics import Metrics
 from sparse8_service.process.executors import Pool
 

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import orjson
 
-from sparse8 import formats, kernels, set_num_threads
+from sparse8 import formats, runtime
 from sparse8.errors import LimitError, TensorError
 from sparse8_service import example
 from sparse8_service.core.budget import Budget, Claim
@@ -57,9 +57,9 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         """Compile the kernels first, so that no request waits for the compiler."""
         if self.settings.threads:
-            set_num_threads(self.settings.threads)
-        log(logging.INFO, "preparing kernels", isa=kernels.ISA.name, store=self.settings.store)
-        await self._pool.run(kernels.warm_up)
+            runtime.set_num_threads(self.settings.threads)
+        log(logging.INFO, "preparing kernels", isa=runtime.cpu_path(), store=self.settings.store)
+        await self._pool.run(runtime.warm_up)
         if self.settings.example and not await self.registry.leases.live(example.NAME):
             stored = await self.convert(orjson.dumps(example.STATE), "json", None)
             await self.registry.publish(example.NAME, stored)

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import TypeAdapter
 
-from sparse8.spec.state import LayerState
+from sparse8.spec import LayerState
 from sparse8_service import example
 from sparse8_service.http import schemas
 from sparse8_service.http.protocol.messages import InferenceRequest, InferenceResponse

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sparse8.spec.state import LayerState
+from sparse8.spec import LayerState
 
 
 class Error(BaseModel):

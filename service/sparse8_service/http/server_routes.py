@@ -8,7 +8,7 @@ from fastapi.responses import PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 
-from sparse8 import kernels
+from sparse8 import runtime
 from sparse8.formats import json
 from sparse8_service.core.budget import Claim
 from sparse8_service.errors import RequestError
@@ -38,7 +38,7 @@ async def ready() -> schemas.Ready:
 async def server_metadata() -> schemas.ServerMetadata:
     extensions = ["binary_tensor_data", "model_configuration", "parameters"]
     return schemas.ServerMetadata(
-        name="sparse8", version=VERSION, extensions=extensions, isa=kernels.ISA.name
+        name="sparse8", version=VERSION, extensions=extensions, isa=runtime.cpu_path()
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sparse8 import formats
 from sparse8.errors import LimitError, Sparse8Error
-from sparse8.spec.state import LayerState
+from sparse8.spec import LayerState
 from sparse8_service.errors import DamagedModelError
 
 STORED_FORMAT = "safetensors"

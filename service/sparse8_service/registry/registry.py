@@ -6,8 +6,7 @@ from contextlib import suppress
 from time import monotonic
 
 from sparse8.errors import Sparse8Error, shown
-from sparse8.runtime.layer import SparseLinear
-from sparse8.runtime.model import Model
+from sparse8.runtime import Model, SparseLinear
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
 from sparse8_service.http.schemas import LayerSummary, ModelEntry
 from sparse8_service.process.executors import Pool

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 
-from sparse8.runtime.model import Model
+from sparse8.runtime import Model
 from sparse8_service.http.schemas import LayerSummary
 
 # A replaced version stays for this long after a request that named it.

@@ -13,8 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from sparse8.errors import FormatError, ParameterError, TensorError, shown
 from sparse8.formats import json
-from sparse8.spec import values
-from sparse8.spec.values import Array
+from sparse8.spec import Array, values
 from sparse8_service.errors import RequestError
 from sparse8_service.http.protocol.messages import CallParameters, InferenceRequest, explain
 

@@ -3,7 +3,7 @@
 import numpy as np
 import orjson
 
-from sparse8.spec.values import Array
+from sparse8.spec import Array
 from sparse8_service.http.protocol.decode import DTYPES, Request
 from sparse8_service.http.protocol.messages import InferenceResponse, Output, OutputParameters
 
