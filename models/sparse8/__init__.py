@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sparse8.advice import Sparse8Warning as Sparse8Warning
     from sparse8.errors import Sparse8Error as Sparse8Error
     from sparse8.kernels.threads import set_num_threads as set_num_threads
     from sparse8.pruning import compress as compress
@@ -26,6 +27,7 @@ _HOMES = {
     "CsrMatrix": "runtime.csr",
     "Model": "runtime.model",
     "Sparse8Error": "errors",
+    "Sparse8Warning": "advice",
     "SparseLinear": "runtime.layer",
     "choose_qparams": "runtime.quantization",
     "compress": "pruning",

@@ -1,40 +1,22 @@
 """Files to validated states and back: one module a format, each with `scan` and perhaps `write`."""
 
 from collections.abc import Sequence
-from importlib import import_module
 from os import PathLike
-from pathlib import PurePath
 
-from sparse8.errors import FormatError, ParameterError, shown
+from sparse8.advice import advising as advising
+from sparse8.errors import FormatError, ParameterError
 from sparse8.formats import json as json
 from sparse8.formats.atomic import write_atomically as write_atomically
 from sparse8.formats.contents import Contents as Contents
 from sparse8.formats.float_tensors import read_tensors as read_tensors
 from sparse8.formats.limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from sparse8.formats.limits import Limits as Limits
+from sparse8.formats.table import FORMATS as FORMATS
+from sparse8.formats.table import READABLE as READABLE
+from sparse8.formats.table import WRITABLE as WRITABLE
+from sparse8.formats.table import format_of as format_of
 from sparse8.spec import values
 from sparse8.spec.state import LayerState, check_chain
-
-READABLE = ("json", "safetensors", "pytorch", "onnx", "qcir")
-WRITABLE = ("json", "safetensors", "qcir")
-_EXTENSIONS = {
-    ".json": "json",
-    ".safetensors": "safetensors",
-    ".pt": "pytorch",
-    ".pth": "pytorch",
-    ".onnx": "onnx",
-    ".qcir": "qcir",
-}
-
-
-def format_of(path: str | PathLike[str]) -> str:
-    name = PurePath(path)
-    if name.suffix.lower() not in _EXTENSIONS:
-        raise FormatError(
-            f"the extension of {shown(name.name)} is unknown; "
-            f"it must be one of {', '.join(_EXTENSIONS)}"
-        )
-    return _EXTENSIONS[name.suffix.lower()]
 
 
 def scan(data: bytes, format: str, limits: Limits = DEFAULT_LIMITS) -> Contents:
@@ -43,7 +25,7 @@ def scan(data: bytes, format: str, limits: Limits = DEFAULT_LIMITS) -> Contents:
     if not data:
         raise FormatError(f"the file is empty; it must hold a model in the {format} format")
     try:
-        contents: Contents = import_module(f"{__name__}.{format}").scan(data, limits)
+        contents: Contents = FORMATS[format].load().scan(data, limits)
     except FormatError as error:
         likely = _likely_format(data)
         if likely in (None, format):
@@ -64,7 +46,7 @@ def read(
 def write(states: Sequence[LayerState], format: str) -> bytes:
     values.choice(format, "format", WRITABLE, ParameterError)
     check_chain(states)
-    data: bytes = import_module(f"{__name__}.{format}").write(states)
+    data: bytes = FORMATS[format].load().write(states)
     return data
 
 

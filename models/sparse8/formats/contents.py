@@ -7,13 +7,15 @@ from functools import partial
 from itertools import islice, zip_longest
 from typing import Any
 
+from sparse8.advice import layer_option, warn
 from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
 from sparse8.formats.limits import Limits
-from sparse8.spec.activations import ACTIVATIONS
+from sparse8.spec.activations import ACTIVATIONS, NONE
 from sparse8.spec.state import LayerState, check_chain
 
 COMPRESS_HINT = "prune and quantize float weights with `sparse8 compress`"
 _MOST_LISTED = 200
+_ENDINGS = " or ".join(f":{activation}" for activation in ACTIVATIONS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Entry:
 
     The flag says that the user has stated what that is.
     """
+    unseen: str | None = None
+    """Why the file can't show what runs around this layer; None if it shows that."""
 
     @classmethod
     def of_fields(cls, fields: Any) -> "Entry":
@@ -63,7 +67,15 @@ class Contents:
             total += states[-1].weight_values.nbytes
             limits.check("max_inflated_bytes", total, "the size of the layers' weights")
         check_chain(states)
+        if reason := self.unseen(picks):
+            names = [self._split(pick)[0] for pick in picks]
+            warn(unseen_warning(reason, names, [state.activation for state in states]))
         return states
+
+    def unseen(self, picks: Iterable[str]) -> str | None:
+        """Why the file can't show what runs around these layers, unless the picks state it."""
+        unstated = (name for name, activation in map(self._split, picks) if not activation)
+        return next(filter(None, (self.entries[name].unseen for name in unstated)), None)
 
     def decode(self, pick: str, limits: Limits, following: str | None = None) -> LayerState:
         name, activation = self._split(pick)
@@ -82,12 +94,10 @@ class Contents:
 
     def _split(self, pick: str) -> tuple[str, str | None]:
         """A pick is a layer's name, or `name:activation`."""
-        if pick in self.entries:
-            return pick, None
-        name, _, activation = pick.rpartition(":")
-        if name in self.entries and activation in ACTIVATIONS:
-            return name, activation
-        raise ParameterError(f"layer is {shown(pick)}, which the file lacks. {self._choices()}")
+        name, activation = (pick, None) if pick in self.entries else split_pick(pick)
+        if name not in self.entries:
+            raise ParameterError(f"the file has no layer {shown(pick)}. {self._choices()}")
+        return name, activation
 
     def _choices(self) -> str:
         listed = [
@@ -97,9 +107,28 @@ class Contents:
         if len(self.entries) > _MOST_LISTED:
             listed.append(f"and {len(self.entries) - _MOST_LISTED} more (see `sparse8 inspect`)")
         return (
-            "Pick with layer=NAME (or NAME:relu, NAME:gelu), repeated for a chain, "
-            f"from: {', '.join(listed)}"
+            f"Pick one layer or a chain with {layer_option('NAME')}, where a name may end in "
+            f"{_ENDINGS}, from: {', '.join(listed)}"
         )
+
+
+def split_pick(pick: str) -> tuple[str, str | None]:
+    """The name, and the activation if the pick ends in one."""
+    name, _, activation = pick.rpartition(":")
+    return (name, activation) if name and activation in ACTIVATIONS else (pick, None)
+
+
+def unseen_warning(reason: str, names: Sequence[str], activations: Sequence[str | None]) -> str:
+    steps = ["input"]
+    for name, activation in zip(names, activations, strict=True):
+        steps.append(shown(name))
+        if activation and activation != NONE:
+            steps.append(activation)
+    return (
+        f"the file can't show what runs around or between its layers: {reason}. "
+        f"The chain will run as: {' -> '.join(steps)} -> output. To state what follows each "
+        f"layer, pick it with {layer_option('NAME:ACTIVATION')}, ending in {_ENDINGS}"
+    )
 
 
 def _as_names(given: Any) -> list[str]:

@@ -12,9 +12,10 @@ from sparse8.spec.state import LayerState
 
 
 def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Model:
-    """Open a `.json`, `.safetensors`, `.pt`, `.pth`, `.onnx` or `.qcir` file.
+    """Open a JSON, safetensors, PyTorch, ONNX or QCIR file.
 
     `layers` picks and orders the file's layers by name, as `sparse8 inspect` lists them.
+    If the file can't show what runs around them, a `Sparse8Warning` gives the chain as it will run.
     """
     format = formats.format_of(path)
     states = formats.read(Path(path).read_bytes(), format, layers)

@@ -53,8 +53,17 @@ def _contents(archive: Archive, modules: Sequence[Module]) -> Contents:
         quantizer = quantizers.get(module)
         pair = pair_of(quantizer) if quantizer else _fx_input_pair(by_path, module)
         layer = Layer(archive, module, module.packed or (), pair)
-        entries[name] = Entry(layer.shape, layer.decode, partial(decode_before, layer, index))
+        before = partial(decode_before, layer, index)
+        entries[name] = Entry(layer.shape, layer.decode, before, _unseen(modules, module))
     return Contents(entries, _obstacle(working))
+
+
+def _unseen(modules: Sequence[Module], layer: Module) -> str | None:
+    if not layer.kind:
+        return "a state dict records no classes and no code" if layer.tensors else None
+    if layer.path and layer.sequence != modules[0].path:
+        return "the code of the module's forward is not read"
+    return None
 
 
 def _quantizers(modules: Sequence[Module]) -> dict[Module, Module]:

@@ -1,0 +1,41 @@
+"""The file formats. A new one is a module with `scan`, and perhaps `write`, and a row here."""
+
+from importlib import import_module
+from os import PathLike
+from pathlib import PurePath
+from types import ModuleType
+from typing import NamedTuple
+
+from sparse8.errors import FormatError, shown
+
+
+class Format(NamedTuple):
+    name: str
+    extensions: tuple[str, ...]
+    module: str
+    writable: bool
+
+    def load(self) -> ModuleType:
+        """Imported on first use, since some bring a large library with them."""
+        return import_module(self.module)
+
+
+_ROWS = (
+    Format("json", (".json",), "sparse8.formats.json", True),
+    Format("safetensors", (".safetensors",), "sparse8.formats.safetensors", True),
+    Format("pytorch", (".pt", ".pth", ".ckpt", ".pth.tar"), "sparse8.formats.pytorch", False),
+    Format("onnx", (".onnx",), "sparse8.formats.onnx", False),
+    Format("qcir", (".qcir",), "sparse8.formats.qcir", True),
+)
+FORMATS = {row.name: row for row in _ROWS}
+READABLE = tuple(FORMATS)
+WRITABLE = tuple(row.name for row in _ROWS if row.writable)
+
+
+def format_of(path: str | PathLike[str]) -> str:
+    name = PurePath(path).name
+    for row in _ROWS:
+        if name.lower().endswith(row.extensions):
+            return row.name
+    known = ", ".join(extension for row in _ROWS for extension in row.extensions)
+    raise FormatError(f"the extension of {shown(name)} is unknown; it must be one of {known}")
