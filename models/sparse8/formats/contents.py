@@ -96,7 +96,7 @@ class Contents:
         """A pick is a layer's name, or `name:activation`."""
         name, activation = (pick, None) if pick in self.entries else split_pick(pick)
         if name not in self.entries:
-            raise ParameterError(f"the file has no layer {shown(pick)}. {self._choices()}")
+            raise ParameterError(f"layer is {shown(pick)}, which the file lacks. {self._choices()}")
         return name, activation
 
     def _choices(self) -> str:
