@@ -63,6 +63,14 @@ def choose_qparams(
     return scale, round(min(max(zero_point, qmin), qmax))
 
 
+def onnx_quantize(x):
+    """What `DynamicQuantizeLinear` gives."""
+    low, high = min(x.min(), f32(0)), max(x.max(), f32(0))
+    scale = (high - low) / f32(255) or f32(1)
+    zero_point = int(np.rint(min(-low / scale, 255)))
+    return to_8_bits(x / scale, zero_point, np.uint8), (scale, zero_point)
+
+
 def to_8_bits(scaled, zero_point, dtype, relu=False):
     limits = np.iinfo(dtype)
     shifted = np.rint(scaled).astype(np.float64) + zero_point
@@ -93,15 +101,36 @@ def _quantized_input(state, x, given):
     pairs = [pair] * len(x)
     if x.dtype.kind == "f":
         x = x.astype(f32)
-        if (pair is None or "dynamic" in given) and len(x):
+        dynamic = given.get("dynamic") or ("input_scale" not in given and state.get("dynamic"))
+        if (pair is None or dynamic) and len(x):
             names = ("preserve_sparsity", "force_scale_power_of_two", "reduce_range")
             options = {name: given[name] for name in names if name in given}
-            parts = x if given.get("dynamic") == "row" else [x]
+            parts = x if dynamic == "row" else [x]
+            if state.get("dynamic_rule") == "onnx" and not any(options.values()):
+                steps, pairs = zip(*map(onnx_quantize, parts), strict=True)
+                return _with_columns(np.reshape(steps, x.shape), pairs * (len(x) // len(parts)))
             pairs = [choose_qparams(part.min(), part.max(), **options) for part in parts]
             pairs *= len(x) // len(parts)
         x = np.reshape([quantize(row, *pair) for row, pair in zip(x, pairs, strict=True)], x.shape)
+    return _with_columns(x, pairs)
+
+
+def _with_columns(x, pairs):
     scales, zero_points = np.reshape(pairs, (-1, 2, 1)).transpose(1, 0, 2)
     return x.astype(np.int64), scales.astype(f32), zero_points.astype(np.int64)
+
+
+def _finished(state, x, activation, unit=f32(1)):  # noqa: B008
+    """Bounds, activation, bounds, for `x` that is `unit` times the real value."""
+
+    def clipped(x, stage):
+        low, high = state.get(f"{stage}_min", -np.inf), state.get(f"{stage}_max", np.inf)
+        return np.clip(x, np.asarray(low, f32) * unit, np.asarray(high, f32) * unit)
+
+    x = clipped(x, "linear")
+    if activation == "gelu":
+        x = gelu(x).astype(f32)
+    return clipped(np.maximum(x, 0) if activation == "relu" else x, "output")
 
 
 def call(state, x, **given):
@@ -123,13 +152,12 @@ def call(state, x, **given):
     bias = f32(0) if state.get("bias") is None else np.asarray(state["bias"], f32)
     with np.errstate(over="ignore"):
         s = input_scales * np.asarray(state["weight_scales"], f32)
-        real = acc.astype(f32) * s + bias
-        if activation == "gelu":
-            real = gelu(real).astype(f32)
+        real = _finished(state, acc.astype(f32) * s + bias, activation)
         if dtype == f32:
-            return (np.maximum(real, 0) if activation == "relu" else real).reshape(shape)
+            return real.reshape(shape)
         scale, zero_point = _pair(state, given, "output", dtype)
         if activation == "gelu":
             return quantize(real, scale, zero_point, dtype).reshape(shape)
         scaled = (acc.astype(f32) + bias / s) * (s / f32(scale))
-        return to_8_bits(scaled, zero_point, dtype, activation == "relu").reshape(shape)
+        scaled = _finished(state, scaled, activation, f32(1) / f32(scale))
+        return to_8_bits(scaled, zero_point, dtype).reshape(shape)

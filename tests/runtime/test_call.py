@@ -26,8 +26,16 @@ def states(draw):
         if draw(st.booleans()):
             defaults[f"{side}_scale"] = draw(scales)
             defaults[f"{side}_zero_point"] = draw(st.integers(0, 255))
+    defaults["dynamic"] = draw(st.sampled_from([None, None, "tensor", "row"]))
+    defaults["dynamic_rule"] = draw(st.sampled_from([None, "onnx"]))
+    channels = draw(st.integers(1, 300))
+    if draw(st.booleans()):
+        middles = np.sin(np.arange(draw(st.sampled_from([1, channels]))))
+        bounds = {"linear_min": middles - 2, "linear_max": middles + 3}
+        bounds |= {"output_min": -1.5, "output_max": draw(st.sampled_from([-0.5, 2.5]))}
+        defaults |= {name: bound for name, bound in bounds.items() if draw(st.booleans())}
     state = random_state(
-        draw(st.integers(1, 300)),
+        channels,
         draw(st.integers(1, 200) | st.integers(700, 1100)),
         (draw(block_sizes), draw(block_sizes)),
         draw(st.sampled_from([0, 0.3, 0.8, 0.97, 1])),
@@ -58,7 +66,8 @@ def calls(draw, state):
         parameters["dynamic"] = draw(st.sampled_from(["tensor", "row"]))
         for option in ("preserve_sparsity", "force_scale_power_of_two", "reduce_range"):
             parameters[option] = draw(st.booleans())
-    static = "dynamic" not in parameters and "input_scale" in parameters | state
+    chooses = is_float and "dynamic" in parameters | state
+    static = "input_scale" in parameters or ("input_scale" in state and not chooses)
     datatype = draw(st.sampled_from([None, "UINT8", "INT8", "FP32", *["INT32"] * static]))
     if datatype:
         parameters["output_datatype"] = datatype
@@ -99,6 +108,40 @@ def state():
 @pytest.fixture(scope="module")
 def layer(state):
     return SparseLinear.from_state(state)
+
+
+def test_a_stored_row_wise_default_keeps_an_outlier_row_from_the_others():
+    layer = SparseLinear.from_dense([[1, 1, 1, 1]], 1.0, dynamic="row")
+    x = np.float32([[1, 0, 0, 0], [1e6, 0, 0, 0]])
+    assert layer(x)[0] == pytest.approx(1)
+    assert layer(x, dynamic="tensor")[0] == 0
+
+
+def test_the_onnx_rule_has_no_least_scale():
+    x = np.float32([1e-5, 2e-5, 0, 0])
+    assert SparseLinear.from_dense([[1, 1, 1, 1]], 1.0)(x) == 0
+    as_onnx = SparseLinear.from_dense([[1, 1, 1, 1]], 1.0, dynamic_rule="onnx")
+    assert as_onnx(x) == pytest.approx(3e-5, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "message"),
+    [
+        ({"linear_min": [0, 1, 2]}, "linear_min has 3 values; it must have 1 or 2"),
+        ({"linear_min": [0, 2], "linear_max": 1}, r"linear_min\[1\] is 2.0; it must be at most"),
+        ({"output_min": 1, "output_max": 0}, "output_min is 1.0; it must be at most output_max"),
+        ({"output_max": np.nan}, "output_max is nan"),
+    ],
+)
+def test_bad_bounds_are_refused(bounds, message):
+    with pytest.raises(Sparse8Error, match=message):
+        SparseLinear.from_dense([[1], [2]], 1.0, **bounds)
+
+
+def test_padding_channels_never_overflow_an_answer_of_zero():
+    layer = SparseLinear.from_dense(np.full((10, 64), 127, np.int8), 1e35)
+    for rows in (1, 14, 70):
+        assert not layer(np.zeros((rows, 64), np.uint8), **UNIT).any()
 
 
 def test_pair_sums_do_not_saturate_at_int16():

@@ -23,6 +23,11 @@ _UNUSED = np.empty(0, np.int64)
 FLIP_UINT8, FLIP_INT8 = (0x80, 0) if ISA.signed_input else (0, 0x80)
 
 
+def _each_channel(given: Array | None, absent: float, channels: int) -> Array:
+    """Padded by repeating the channels, so that the padding is as harmless as they are."""
+    return np.resize(np.asarray(absent if given is None else given, np.float32), channels)
+
+
 class PackedLayer:
     """Owns every array that its records point to. `layouts` overrides the planner's choice."""
 
@@ -32,14 +37,15 @@ class PackedLayer:
         self.layout_names = layouts or planner.choose_layouts(groups)
         self._layouts = [LAYOUTS[name].pack(groups) for name in self.layout_names]
 
-        self.scales = np.empty(groups.channels, np.float32)
-        self.scales[: self.out_features] = state.weight_scales
-        self.scales[self.out_features :] = state.weight_scales[0]
-        self.biases = np.zeros(groups.channels, np.float32)
-        self.biases[: self.out_features] = 0 if state.bias is None else state.bias
+        self.scales = _each_channel(state.weight_scales, 1, groups.channels)
+        self.biases = _each_channel(state.bias, 0, groups.channels)
         sums, negatives = grouping.channel_sums(groups)
         corrections = sums * (128 * ISA.signed_input) - negatives * ISA.complements_input
+        has_linear_bounds = state.linear_min is not None or state.linear_max is not None
+        bounded_channels = groups.channels if has_linear_bounds else 0
         self._arrays = {
+            "linear_min": _each_channel(state.linear_min, -np.inf, bounded_channels),
+            "linear_max": _each_channel(state.linear_max, np.inf, bounded_channels),
             "scales": self.scales,
             "biases": self.biases,
             "weight_sums": sums.copy(),
@@ -50,6 +56,9 @@ class PackedLayer:
             in_features=self.in_features,
             out_features=self.out_features,
             finish_rows=row_output.finish.address,
+            has_linear_bounds=has_linear_bounds,
+            output_min=-np.inf if state.output_min is None else state.output_min,
+            output_max=np.inf if state.output_max is None else state.output_max,
             least_scale=self.scales.min(),
             greatest_scale=self.scales.max(),
             **self._arrays,

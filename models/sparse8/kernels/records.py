@@ -63,5 +63,11 @@ class LayerRecord(Struct):
     #: acc = sum + corrections - input zero point * weight_sums
     weight_sums: Ints
     corrections: Ints
+    #: Each channel's bounds before the activation, if it has any; then the bounds after it.
+    has_linear_bounds: int
+    linear_min: Floats
+    linear_max: Floats
+    output_min: Float32
+    output_max: Float32
     least_scale: Float32
     greatest_scale: Float32

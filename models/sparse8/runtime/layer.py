@@ -1,7 +1,8 @@
 """A packed sparse int8 linear layer, and the call."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from copy import deepcopy
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from sparse8.runtime.frozen import Frozen
 from sparse8.runtime.plans import LayerPlan, PlanCache
 from sparse8.spec import values
 from sparse8.spec.dense import state_from_dense
-from sparse8.spec.state import WEIGHT_OFFSET, LayerState
+from sparse8.spec.state import BOUND_FIELDS, WEIGHT_OFFSET, LayerState
 from sparse8.spec.values import Array
 
 
@@ -31,6 +32,7 @@ class SparseLinear(Frozen):
         self._grid, self._row_shape = state.grid, (state.out_features,)
         self._per_tensor, self._has_bias = state.per_tensor, state.bias is not None
         self._zero_points: Array = state.weight_zero_points.copy()
+        self._bounds = deepcopy({name: getattr(state, name) for name in BOUND_FIELDS})
         self._plans = PlanCache([self.defaults])
         self._packed = PackedLayer(state)
 
@@ -120,13 +122,14 @@ class SparseLinear(Frozen):
         out = np.empty(shape, plan.call.output_dtype)
         flip = FLIP_INT8 if plan.call.input_dtype is np.int8 else FLIP_UINT8
         if rows and (status := self._packed.multiply(data, flip, table, plan.datatype, out, rows)):
-            self._refuse(status, table, plan, out)
+            self._refuse_if_at_fault(status, table, plan, out)
         return out
 
-    def _refuse(self, status: int, table: Array, plan: LayerPlan, out: Array) -> NoReturn:
+    def _refuse_if_at_fault(self, status: int, table: Array, plan: LayerPlan, out: Array) -> None:
         if status == records.OUTPUT_NOT_FINITE:
             rule = "finite, but these scales and biases overflow float32"
             values.require(np.isfinite(out), out, "output", rule, TensorError)
+            return  # only padding overflowed, and nothing reads that
         for row in table:
             output_scale = row["output_scale"] if plan.datatype < records.FP32 else None
             quantization.requantization_scales(row["input_scale"], self._scales, output_scale)
@@ -168,6 +171,7 @@ class SparseLinear(Frozen):
             places.append(kept)
             blocks.append(stored)
         rows, columns = np.divmod(np.concatenate(places), block_columns)
+        optional = self.defaults._asdict() | deepcopy(self._bounds)
         return {
             "serialization_version": 2,
             "bias": self._packed.biases[: self.out_features].copy() if self._has_bias else None,
@@ -181,7 +185,7 @@ class SparseLinear(Frozen):
             "weight_values": np.concatenate(blocks),
             "out_features": self.out_features,
             "in_features": self.in_features,
-        } | {name: value for name, value in self.defaults._asdict().items() if value is not None}
+        } | {name: value for name, value in optional.items() if value is not None}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The packed form holds addresses, so copies and pickles go by way of the state.

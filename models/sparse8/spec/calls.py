@@ -12,6 +12,7 @@ from sparse8.spec.activations import NONE
 from sparse8.spec.parameters import (
     DATATYPES,
     DYNAMIC_OPTIONS,
+    ONNX_RULE,
     PARAMETERS,
     Defaults,
     Pair,
@@ -53,7 +54,8 @@ def resolve(
     calls = []
     for position, stored in enumerate(layers, start=1):
         is_float = arriving is np.float32
-        input_pair = carried or (None if is_float and dynamic else stored.pair("input"))
+        mode = dynamic or stored.dynamic
+        input_pair = carried or (None if is_float and mode else stored.pair("input"))
         if not (input_pair or is_float):
             raise ParameterError(
                 f"{dtype} input needs input_scale and input_zero_point; "
@@ -66,9 +68,10 @@ def resolve(
             carried = stored.pair("output")
             datatype = "UINT8" if carried else "FP32"
             activation = stored.activation or NONE
-        by_row = dynamic == "row"
+        by_row = mode == "row"
+        rule = options or (ONNX_RULE if stored.dynamic_rule == "onnx" else 0)
         leaving = DATATYPES[datatype]
-        calls.append(LayerCall(arriving, input_pair, by_row, options, activation, leaving, carried))
+        calls.append(LayerCall(arriving, input_pair, by_row, rule, activation, leaving, carried))
         arriving = leaving
 
     _refuse_the_idle(given, calls)

@@ -19,6 +19,8 @@ DATATYPES: dict[str, type[np.generic]] = {
     "INT32": np.int32,
 }
 DYNAMIC_MODES = ("tensor", "row")
+#: Whose way of choosing a pair a layer follows.
+DYNAMIC_RULES = ("pytorch", "onnx")
 
 
 class Parameter(NamedTuple):
@@ -44,6 +46,8 @@ DYNAMIC_OPTIONS = {
     name: 1 << bit
     for bit, name in enumerate(name for name, each in PARAMETERS.items() if each.kind is bool)
 }
+#: In place of all those: choose and round as ONNX's `DynamicQuantizeLinear` does.
+ONNX_RULE = 1 << len(DYNAMIC_OPTIONS)
 
 
 class Defaults(NamedTuple):
@@ -54,6 +58,8 @@ class Defaults(NamedTuple):
     output_scale: float | None
     output_zero_point: int | None
     activation: str | None
+    dynamic: str | None
+    dynamic_rule: str | None
 
     def pair(self, side: str) -> Pair | None:
         scale = getattr(self, f"{side}_scale")

@@ -17,7 +17,7 @@ from pydantic import (
 from sparse8.errors import StateError, shown
 from sparse8.spec import values
 from sparse8.spec.activations import ACTIVATIONS
-from sparse8.spec.parameters import Defaults
+from sparse8.spec.parameters import DYNAMIC_MODES, DYNAMIC_RULES, Defaults
 from sparse8.spec.values import Array
 
 MAX_BLOCK_SIZE = 64
@@ -86,6 +86,17 @@ def _version(value: Any, field: str) -> int:
     return version
 
 
+def _bound(value: Any, field: str) -> float:
+    return float(values.finite_floats(values.single(value, field, StateError), field, StateError))
+
+
+def _bounds(value: Any, field: str) -> Array:
+    array = values.finite_floats(value, field, StateError)
+    if array.ndim > 1:
+        raise StateError(f"{field} has shape {list(array.shape)}; it must be a flat list")
+    return np.require(array.reshape(-1), requirements=["C", "A"])
+
+
 def _strict(check: Callable[..., Any], *rules: Any) -> Callable[[Any, str], Any]:
     return lambda value, field: check(value, field, *rules, StateError)
 
@@ -101,6 +112,10 @@ ZeroPoint = Annotated[int, *_integer(0, 255)]
 Scale = Annotated[float, *_field(_strict(values.scale), type="number", exclusiveMinimum=0)]
 Flag = Annotated[bool, *_field(_strict(values.boolean), type="boolean")]
 ActivationName = Annotated[str, *_choice(ACTIVATIONS)]
+DynamicMode = Annotated[str, *_choice(DYNAMIC_MODES)]
+DynamicRule = Annotated[str, *_choice(DYNAMIC_RULES)]
+Bound = Annotated[float, *_field(_bound, type="number")]
+Bounds = Annotated[Array, *_field(_bounds, type=["number", "array", "object"])]
 Floats = Annotated[Array, *_vector(_strict(values.finite_floats), type="number")]
 Scales = Annotated[Array, *_vector(_strict(values.scales), type="number", exclusiveMinimum=0)]
 SignedBytes = Annotated[Array, *_bytes_of(np.int8)]
@@ -112,7 +127,7 @@ class LayerState(BaseModel):
     """A sparse int8 layer in block compressed sparse row form.
 
     The first twelve fields are PyTorch's `BCSRSerializationType`. `weight_values` holds
-    weight + 128. The last five fields are optional defaults for the call.
+    weight + 128. The others are optional: defaults for the call, and bounds on the output.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -134,6 +149,12 @@ class LayerState(BaseModel):
     output_scale: Scale | None = None
     output_zero_point: ZeroPoint | None = None
     activation: ActivationName | None = None
+    dynamic: DynamicMode | None = None
+    dynamic_rule: DynamicRule | None = None
+    linear_min: Bounds | None = None
+    linear_max: Bounds | None = None
+    output_min: Bound | None = None
+    output_max: Bound | None = None
 
     @classmethod
     def parse(cls, state: Any) -> "LayerState":
@@ -163,6 +184,11 @@ class LayerState(BaseModel):
 
     def replace(self, **fields: Any) -> "LayerState":
         return self.parse(self.to_fields() | fields)
+
+    @property
+    def format_version(self) -> int:
+        """The first version of sparse8's own formats that can hold this state."""
+        return 2 if any(getattr(self, name) is not None for name in _VERSION_2_FIELDS) else 1
 
     @property
     def defaults(self) -> Defaults:
@@ -208,6 +234,7 @@ class LayerState(BaseModel):
     def _check(self) -> Self:
         self._check_pairs()
         self._check_lengths()
+        self._check_bounds()
         self._check_offsets()
         self._check_columns()
         self._check_overflow()
@@ -244,6 +271,19 @@ class LayerState(BaseModel):
                 raise StateError(
                     f"{field} has {array.size} values; it must have {length}, {reason}"
                 )
+
+    def _check_bounds(self) -> None:
+        for field, bounds in (("linear_min", self.linear_min), ("linear_max", self.linear_max)):
+            if bounds is not None and bounds.size not in (1, self.out_features):
+                raise StateError(
+                    f"{field} has {bounds.size} values; it must have 1 or {self.out_features}"
+                )
+        for stage in ("linear", "output"):
+            low, high = getattr(self, f"{stage}_min"), getattr(self, f"{stage}_max")
+            if low is not None and high is not None:
+                low, high = np.broadcast_arrays(low, high)
+                rule = f"at most {stage}_max"
+                values.require(low <= high, low, f"{stage}_min", rule, StateError)
 
     def _check_offsets(self) -> None:
         offsets, blocks = self.row_block_indices, self.col_block_indices.size
@@ -291,6 +331,8 @@ class LayerState(BaseModel):
 
 PYTORCH_FIELDS = tuple(LayerState.model_fields)[:12]
 DEFAULT_FIELDS = tuple(LayerState.model_fields)[12:]
+BOUND_FIELDS = "linear_min", "linear_max", "output_min", "output_max"
+_VERSION_2_FIELDS = "dynamic", "dynamic_rule", *BOUND_FIELDS
 
 
 def _explain(error: Any) -> str:

@@ -105,12 +105,13 @@ def finish(
     datatype: int,
     out: Bytes,
 ) -> int:
-    if not per_row and requantizes(quantization, datatype):
+    layer, status = layers[0], OK
+    is_bounded = layer.has_linear_bounds or min(-layer.output_min, layer.output_max) < np.inf
+    if not (per_row or is_bounded) and requantizes(quantization, datatype):
         flip = 0x80 if datatype == INT8 else 0
         _requantize(layers, sums, tile, rows, first, quantization, flip, out)
         return OK
 
-    layer, status = layers[0], OK
     by_row = local(np.int32, _TURNED_SUMS)
     row_bytes = layer.out_features * (4 if datatype >= FP32 else 1)
     for top in range(0, rows, _TURNED_ROWS):

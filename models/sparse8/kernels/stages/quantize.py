@@ -19,7 +19,7 @@ from sparse8.kernels.compiler.vector import (
 )
 from sparse8.kernels.records import INPUT_NOT_FINITE, OK, WIDE, RowQuantization
 from sparse8.kernels.stages.rounding import to_bytes
-from sparse8.spec.parameters import DYNAMIC_OPTIONS
+from sparse8.spec.parameters import DYNAMIC_OPTIONS, ONNX_RULE
 
 PRESERVE_SPARSITY, POWER_OF_TWO, REDUCE_RANGE = DYNAMIC_OPTIONS.values()
 _SMALL_SCALE = float(np.float32(6.1e-5))
@@ -69,6 +69,16 @@ def choose_pair(low: float, high: float, qmin: int, qmax: int, options: int) -> 
 
 
 @inlined
+def _choose_as_onnx(low: float, high: float) -> tuple[float, int]:
+    f32 = np.float32
+    lowest, highest = min(f32(low), f32(0)), max(f32(high), f32(0))
+    scale = (highest - lowest) / f32(255)
+    if scale == 0:
+        scale = f32(1)
+    return float(np.float64(scale)), int(np.rint(min(-lowest / scale, f32(255))))
+
+
+@inlined
 def _range(x: Floats, count: int) -> tuple[float, float, bool]:
     """The least and greatest of at least one value, and whether all are finite."""
     low = high = broadcast(x[0], WIDE)
@@ -85,13 +95,16 @@ def _range(x: Floats, count: int) -> tuple[float, float, bool]:
 
 
 @inlined
-def _quantize(x: Floats, count: int, scale: float, zero_point: int, flip: int, out: Bytes) -> bool:
+def _quantize(
+    x: Floats, count: int, scale: float, zero_point: int, divides: bool, flip: int, out: Bytes
+) -> bool:
     reciprocal = np.float32(1) / np.float32(scale)
     poison = broadcast(np.float32(0), WIDE)
     for at in range(0, count, WIDE):
         values = load_first(x + at, WIDE, count - at)
         poison = poison + values * 0.0
-        store_first(out + at, to_bytes(values * reciprocal, zero_point, 0, flip), count - at)
+        scaled = values / scale if divides else values * reciprocal
+        store_first(out + at, to_bytes(scaled, zero_point, 0, flip), count - at)
     return not any_nan(poison)
 
 
@@ -103,7 +116,7 @@ def min_max(x: Floats, count: int, bounds: Floats) -> bool:
 
 @Kernel
 def quantize(x: Floats, count: int, scale: float, zero_point: int, flip: int, out: Bytes) -> int:
-    return OK if _quantize(x, count, scale, zero_point, flip, out) else INPUT_NOT_FINITE
+    return OK if _quantize(x, count, scale, zero_point, False, flip, out) else INPUT_NOT_FINITE
 
 
 @Kernel
@@ -121,12 +134,17 @@ def quantize_dynamically(
         low, high, finite = _range(x + part * count, count)
         if not finite:
             return INPUT_NOT_FINITE
-        scale, zero_point = choose_pair(low, high, 0, 255, options)
+        if options == ONNX_RULE:
+            scale, zero_point = _choose_as_onnx(low, high)
+        else:
+            scale, zero_point = choose_pair(low, high, 0, 255, options)
         record, given = chosen[part], template[0]
         record.input_scale, record.input_zero_point = scale, zero_point
         record.output_scale, record.output_zero_point = given.output_scale, given.output_zero_point
         record.activation = given.activation
-        _quantize(x + part * count, count, scale, zero_point, 0, out + part * count)
+        _quantize(
+            x + part * count, count, scale, zero_point, options == ONNX_RULE, 0, out + part * count
+        )
     return OK
 
 

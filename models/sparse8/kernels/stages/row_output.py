@@ -1,14 +1,18 @@
 """The output stage: a strip's sums become the contract's output, while they are still in cache."""
 
+from typing import Any
+
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Stage, inlined
-from sparse8.kernels.compiler.memory import Bytes, Floats, Ints, local, retyped
+from sparse8.kernels.compiler.memory import Bytes, Float32, Floats, Ints, local, retyped
 from sparse8.kernels.compiler.vector import (
     any_nan,
     broadcast,
     convert,
     load,
+    maximum,
+    minimum,
     store,
     store_first,
 )
@@ -24,7 +28,7 @@ from sparse8.kernels.records import (
     LayerRecord,
     RowQuantization,
 )
-from sparse8.kernels.stages.activations import RELU, activate, only_clips
+from sparse8.kernels.stages.activations import activate, only_clips
 from sparse8.kernels.stages.rounding import to_bytes
 
 
@@ -59,6 +63,17 @@ def channel_terms(
         store(shifts + at, shift)
 
 
+@inlined
+def _bounded(x: Any, layers: LayerRecord, channel: int, activation: int, unit: Float32) -> Any:
+    """The activation, between the layer's bounds. `x` is `unit` times the real value."""
+    layer = layers[0]
+    if layer.has_linear_bounds:
+        x = maximum(load(layer.linear_min + channel, WIDE) * unit, x)
+        x = minimum(load(layer.linear_max + channel, WIDE) * unit, x)
+    x = maximum(broadcast(layer.output_min * unit, WIDE), activate(x, activation))
+    return minimum(broadcast(layer.output_max * unit, WIDE), x)
+
+
 @Stage
 def finish(
     layers: LayerRecord,
@@ -88,22 +103,22 @@ def finish(
             channel_terms(layers, first, count, given, requantize, offsets, scales, shifts)
 
         source, start = sums + row * SUMS_PITCH, row * out_features + first
+        reciprocal = np.float32(1) / output_scale
         if requantize:
-            low = zero_point if activation == RELU else 0
             for at in range(0, count, WIDE):
                 real = convert(load(source + at, WIDE) + load(offsets + at, WIDE), np.float32)
                 scaled = (real + load(shifts + at, WIDE)) * load(scales + at, WIDE)
-                store_first(out + (start + at), to_bytes(scaled, zero_point, low, flip), count - at)
+                scaled = _bounded(scaled, layers, first + at, activation, reciprocal)
+                store_first(out + (start + at), to_bytes(scaled, zero_point, 0, flip), count - at)
             continue
 
-        reciprocal = np.float32(1) / output_scale
         for at in range(0, count, WIDE):
             acc = load(source + at, WIDE) + load(offsets + at, WIDE)
             if datatype == INT32:
                 store_first(retyped(out, np.int32) + (start + at), acc, count - at)
                 continue
             real = convert(acc, np.float32) * load(scales + at, WIDE) + load(shifts + at, WIDE)
-            real = activate(real, activation)
+            real = _bounded(real, layers, first + at, activation, np.float32(1))
             if datatype == FP32:
                 poison = poison + real * 0.0
                 store_first(retyped(out, np.float32) + (start + at), real, count - at)
