@@ -45,6 +45,12 @@ class LimitError(Sparse8Error):
     code = "too_large"
 
 
+class TimeLimitError(LimitError):
+    """A call ran past its time limit."""
+
+    code = "too_slow"
+
+
 _short = reprlib.Repr()
 _short.maxstring = 140
 _short.maxlevel = 2
