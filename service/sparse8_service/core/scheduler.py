@@ -2,7 +2,7 @@
 
 Requests that arrive in one turn of the event loop are dispatched together at the end of that turn,
 so nothing ever waits for company. If they are short, they run on the loop, which saves two thread
-hops. Otherwise they join the model's backlog, which the pool works through one call at a time.
+hops. Otherwise they join the model's backlog, which a thread works through one call at a time.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from time import perf_counter
 from sparse8.runtime import Model, Plan
 from sparse8.spec import Array
 from sparse8_service.core.metrics import Metrics
-from sparse8_service.process.executors import Pool
+from sparse8_service.process.executors import Executor
 
 # The most kernel time that one turn of the event loop takes on.
 LOOP_SECONDS = 0.002
@@ -22,7 +22,7 @@ MERGED_SECONDS = 0.05
 
 
 @dataclass(slots=True)
-class _Call:
+class _Waiting:
     x: Array
     plan: Plan
     rows: int
@@ -31,17 +31,17 @@ class _Call:
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, metrics: Metrics) -> None:
-        self._pool = pool
+    def __init__(self, executor: Executor, metrics: Metrics) -> None:
+        self._executor = executor
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
-        self._arrivals: dict[Model, list[_Call]] = {}
-        self._backlogs: dict[Model, deque[_Call]] = {}
+        self._arrivals: dict[Model, list[_Waiting]] = {}
+        self._backlogs: dict[Model, deque[_Waiting]] = {}
 
     def submit(self, model: Model, x: Array, plan: Plan, rows: int) -> asyncio.Future[Array]:
         if not self._arrivals:
             self._loop.call_soon(self._dispatch)
-        call = _Call(x, plan, rows, perf_counter(), self._loop.create_future())
+        call = _Waiting(x, plan, rows, perf_counter(), self._loop.create_future())
         self._arrivals.setdefault(model, []).append(call)
         return call.answer
 
@@ -52,7 +52,7 @@ class Scheduler:
             cost = model.cost(sum(call.rows for call in calls))
             if cost <= allowance:
                 allowance -= cost
-                _answer(calls, self._run(model, calls))
+                _answer(calls, self._execute(model, calls))
             elif model in self._backlogs:
                 self._backlogs[model].extend(calls)
             else:
@@ -74,9 +74,9 @@ class Scheduler:
             _answer(calls, done.result())
             self._work_through(model)
 
-        self._pool.run(self._run, model, calls).add_done_callback(finish)
+        self._executor.submit(self._execute, model, calls).add_done_callback(finish)
 
-    def _run(self, model: Model, calls: list[_Call]) -> list[Array | Exception]:
+    def _execute(self, model: Model, calls: list[_Waiting]) -> list[Array | Exception]:
         started = perf_counter()
         outcomes: list[Array | Exception]
         try:
@@ -93,7 +93,7 @@ class Scheduler:
         return outcomes
 
 
-def _answer(calls: list[_Call], outcomes: list[Array | Exception]) -> None:
+def _answer(calls: list[_Waiting], outcomes: list[Array | Exception]) -> None:
     for call, outcome in zip(calls, outcomes, strict=True):
         if call.answer.cancelled():
             continue

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -17,7 +16,7 @@ from sparse8_service.core.scheduler import Scheduler
 from sparse8_service.http.protocol.decode import decode
 from sparse8_service.http.protocol.encode import JSON_GROWTH, Pieces, encode
 from sparse8_service.process.child import run_in_child
-from sparse8_service.process.executors import Pool
+from sparse8_service.process.executors import Executors
 from sparse8_service.process.logs import log
 from sparse8_service.process.settings import MiB, Settings
 from sparse8_service.registry import conversion
@@ -35,7 +34,8 @@ CHILD_CONTAINERS = 50_000
 class Service:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings = settings
-        self.registry = Registry(store, settings.max_memory)
+        self.executors = Executors(settings.max_uploads)
+        self.registry = Registry(store, settings.max_memory, self.executors)
         self.queue = Budget(settings.max_queue_bytes, "max_queue_bytes")
         self.uploads = Budget(
             settings.max_uploads * settings.max_body_bytes, "max_uploads * max_body_bytes"
@@ -47,11 +47,7 @@ class Service:
             max_layers=settings.max_layers,
             max_json_depth=settings.max_json_depth,
         )
-        self._pool = Pool(max(2, os.cpu_count() or 1), "call")
-        self._converters = Pool(settings.max_uploads, "convert")
-        self._decoders = Pool(2, "decode")
-        self._children = Pool(2, "child")  # apart, because each waits for seconds
-        self._scheduler = Scheduler(self._pool, self.metrics)
+        self._scheduler = Scheduler(self.executors.calls, self.metrics)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -59,7 +55,7 @@ class Service:
         if self.settings.threads:
             runtime.set_num_threads(self.settings.threads)
         log(logging.INFO, "preparing kernels", isa=runtime.cpu_path(), store=self.settings.store)
-        await self._pool.run(runtime.warm_up)
+        await self.executors.calls.submit(runtime.warm_up)
         if self.settings.example and not await self.registry.leases.live(example.NAME):
             stored = await self.convert(orjson.dumps(example.STATE), "json", None)
             await self.registry.publish(example.NAME, stored)
@@ -68,9 +64,7 @@ class Service:
             yield
         finally:
             renewals.cancel()
-            self.registry.close()
-            for pool in (self._pool, self._converters, self._decoders, self._children):
-                pool.close()
+            self.executors.close()
 
     async def infer(
         self, name: str, version: int | None, body: bytes, json_length: int, claim: Claim
@@ -83,9 +77,9 @@ class Service:
         if len(body) <= LOOP_BYTES and json_length <= LOOP_JSON_BYTES:
             request, x = decode(*encoded)
         elif _parses_quickly(body, json_length):
-            request, x = await self._decoders.run(decode, *encoded)
+            request, x = await self.executors.codecs.submit(decode, *encoded)
         else:
-            request, x = await self._children.run(run_in_child, decode, *encoded)
+            request, x = await self.executors.children.submit(run_in_child, decode, *encoded)
 
         plan = model.plan(x.dtype, **request.parameters)
         if x.shape[-1] != model.in_features:
@@ -109,24 +103,24 @@ class Service:
         answer = y, plan.output_pair, name, resident.version, request
         if request.binary_output or sent <= LOOP_BYTES:
             return encode(*answer)
-        return await self._pool.run(encode, *answer)
+        return await self.executors.codecs.submit(encode, *answer)
 
     async def convert(self, data: bytes, format: str, layers: Sequence[str] | None) -> bytes:
         """Validate an upload, and return it in the stored form."""
         job = conversion.to_stored, data, format, layers, self._limits
         # The size of any other format says little about the work that it takes.
         if format in ("json", "safetensors") and _parses_quickly(data, len(data)):
-            return await self._converters.run(*job)
-        return await self._converters.run(run_in_child, *job)
+            return await self.executors.conversions.submit(*job)
+        return await self.executors.conversions.submit(run_in_child, *job)
 
     async def export(self, name: str, version: int | None, format: str, claim: Claim) -> bytes:
         version = await self.registry.resolve(name, version)
-        stored = await self._converters.run(self.registry.read, name, version)
+        stored = await self.executors.conversions.submit(self.registry.read, name, version)
         claim.take(len(stored) * (JSON_GROWTH if format == "json" else 1))
         job = conversion.from_stored, stored, format, name, version, self.settings.max_output_bytes
         if format == conversion.STORED_FORMAT or (format == "json" and len(stored) <= CHILD_BYTES):
-            return await self._converters.run(*job)
-        return await self._converters.run(run_in_child, *job)
+            return await self.executors.conversions.submit(*job)
+        return await self.executors.conversions.submit(run_in_child, *job)
 
 
 def _parses_quickly(text: bytes, length: int) -> bool:

@@ -1,6 +1,5 @@
 """The inference route. It is the hot path, so it reads raw headers and writes raw bytes."""
 
-import asyncio
 import zlib
 
 from starlette.responses import Response
@@ -47,7 +46,7 @@ class Exchange(Response):
             # Most clients offer a list of encodings unasked, and compressing outlasts the call.
             encoding = headers.get(b"accept-encoding", b"")
             if encoding in WINDOW_BITS:
-                pieces = await asyncio.to_thread(_compressed, pieces, encoding)
+                pieces = await service.executors.codecs.submit(_compressed, pieces, encoding)
                 described.append((b"content-encoding", encoding))
             await send_answer(described, pieces, send)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from sparse8_service.errors import StoreError
-from sparse8_service.process.executors import Pool
+from sparse8_service.process.executors import Executors
 from sparse8_service.process.logs import log
 from sparse8_service.registry.store.versions import Store
 
@@ -34,17 +34,17 @@ class _Lease:
 
 
 class Leases:
-    def __init__(self, store: Store, on_listing: Callable[[str, list[int], float], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        executors: Executors,
+        on_listing: Callable[[str, list[int], float], None],
+    ) -> None:
         self._store = store
-        # Apart, because a renewal that waits in a queue looks like a store that is lost.
-        self._renewals, self._misses = Pool(16, "renew"), Pool(8, "miss")
+        self._executors = executors
         self._on_listing = on_listing
         self._leases: dict[str, _Lease] = {}
         self._asking: dict[str, tuple[float, asyncio.Task[list[int]]]] = {}
-
-    def close(self) -> None:
-        self._renewals.close()
-        self._misses.close()
 
     async def live(self, name: str, wanted: int | None = None) -> list[int]:
         """The live versions of `name`, lowest first. The store is asked if `wanted` is unknown."""
@@ -104,9 +104,9 @@ class Leases:
         return task
 
     async def _list(self, name: str, asked_at: float) -> list[int]:
-        pool = self._renewals if name in self._leases else self._misses
+        executor = self._executors.renewals if name in self._leases else self._executors.misses
         try:
-            live = (await pool.run(self._store.listing, name)).live
+            live = (await executor.submit(self._store.listing, name)).live
         except StoreError as error:
             if name in self._leases and asked_at >= self._leases[name].listed_at:
                 self._lose(name, str(error))

@@ -9,7 +9,7 @@ from sparse8.errors import Sparse8Error, shown
 from sparse8.runtime import Model, SparseLinear
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
 from sparse8_service.http.schemas import LayerSummary, ModelEntry
-from sparse8_service.process.executors import Pool
+from sparse8_service.process.executors import Executors
 from sparse8_service.registry import conversion
 from sparse8_service.registry.leases import LEASE_SECONDS, Leases
 from sparse8_service.registry.residency import Residency, Resident
@@ -19,21 +19,14 @@ _NAME = re.compile(NAME_PATTERN)
 
 
 class Registry:
-    def __init__(self, store: Store, max_memory: int) -> None:
+    def __init__(self, store: Store, max_memory: int, executors: Executors) -> None:
         self._store = store
-        # Apart, so that neither uploads nor listings of the whole store hold up a load.
-        self._listings = Pool(4, "list")
-        self._reads = Pool(4, "read")
-        self._writes = Pool(4, "write")
+        self._executors = executors
         self._loading: dict[tuple[str, int], asyncio.Task[Resident]] = {}
         self._damaged: set[tuple[str, int]] = set()
         self._last_served: dict[str, int] = {}
         self.residency = Residency(max_memory)
-        self.leases = Leases(store, self.residency.tidy)
-
-    def close(self) -> None:
-        for each in (self._listings, self._reads, self._writes, self.leases):
-            each.close()
+        self.leases = Leases(store, executors, self.residency.tidy)
 
     async def get(self, name: str, version: int | None) -> Resident:
         """The given version, or the highest live one, loaded if need be."""
@@ -56,7 +49,7 @@ class Registry:
         return live[-1] if version is None else version
 
     async def entries(self) -> list[ModelEntry]:
-        listings = await self._listings.run(self._store.listings)
+        listings = await self._executors.listings.submit(self._store.listings)
         return [
             ModelEntry(
                 name=name,
@@ -76,7 +69,7 @@ class Registry:
 
     async def publish(self, name: str, stored: bytes) -> tuple[Published, list[LayerSummary]]:
         """Pack a model and make it durable. Other replicas serve it after `settle`."""
-        (model, layers), published = await self._writes.run(
+        (model, layers), published = await self._executors.writes.submit(
             lambda: (_pack(stored), self._store.publish(name, stored))
         )
         self._keep(Resident(name, published.version, model, layers))
@@ -86,8 +79,9 @@ class Registry:
 
     async def delete(self, name: str, version: int | None) -> None:
         check_name(name)
-        if not await self._writes.run(self._store.delete, name, version):
-            if (await self._writes.run(self._store.listing, name)).deleted:
+        writes = self._executors.writes
+        if not await writes.submit(self._store.delete, name, version):
+            if (await writes.submit(self._store.listing, name)).deleted:
                 await self.settle()  # this may be the retry of a delete that is still settling
             raise _unknown(name, version)
         with suppress(StoreError):
@@ -121,7 +115,7 @@ class Registry:
     async def _load(self, name: str, version: int) -> Resident:
         key = name, version
         try:
-            resident = await self._reads.run(self._read_and_pack, name, version)
+            resident = await self._executors.loads.submit(self._read_and_pack, name, version)
         except DamagedModelError:
             self._damaged.add(key)
             raise

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from sparse8_service.errors import StoreError
+from sparse8_service.process.executors import Executors
 from sparse8_service.registry import leases
 from sparse8_service.registry.registry import Registry
 from sparse8_service.registry.store.directory import Directory
@@ -43,14 +44,15 @@ def after_a_swap(files, story, max_memory=2**20):
     """Run `story` on a replica that has loaded version 1, once version 2 is in the store."""
 
     async def run():
-        registry = Registry(Store(files), max_memory)
+        executors = Executors(max_uploads=1)
+        registry = Registry(Store(files), max_memory, executors)
         await registry.publish("m", file_of(marked(1)))
         Store(files).publish("m", file_of(marked(2)))
         try:
             await story(registry)
         finally:
             files.answering.set()
-            registry.close()
+            executors.close()
 
     asyncio.run(run())
 
