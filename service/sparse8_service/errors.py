@@ -1,4 +1,4 @@
-"""The service's own errors, and the HTTP status of every error code."""
+"""The service's own errors. Each transport has a table from their codes to its statuses."""
 
 from sparse8.errors import LaterFormatError, Sparse8Error, shown
 
@@ -17,18 +17,6 @@ class ForbiddenError(Sparse8Error):
 
 class UnknownModelError(Sparse8Error):
     code = "unknown_model"
-
-
-class UnknownRouteError(Sparse8Error):
-    code = "unknown_route"
-
-
-class MethodError(Sparse8Error):
-    code = "method_not_allowed"
-
-    def __init__(self, method: str, allowed: list[str]) -> None:
-        super().__init__(f"the method is {shown(method)}; this path takes {', '.join(allowed)}")
-        self.headers = {"Allow": ", ".join(allowed)}
 
 
 class DamagedModelError(Sparse8Error):
@@ -52,21 +40,3 @@ class OverloadedError(Sparse8Error):
 
 class StoreError(Sparse8Error):
     code = "store_unavailable"
-
-
-_STATUSES = {
-    "unauthorized": 401,
-    "forbidden": 403,
-    "unknown_model": 404,
-    "unknown_route": 404,
-    "method_not_allowed": 405,
-    "too_large": 413,
-    "damaged_model": 500,
-    "internal_error": 500,
-    "overloaded": 503,
-    "store_unavailable": 503,
-}
-
-
-def status_of(error: Sparse8Error) -> int:
-    return _STATUSES.get(error.code, 400)

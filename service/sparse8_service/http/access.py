@@ -1,11 +1,11 @@
 """Who may ask: the holder of a key, or with no key anyone but a foreign web page."""
 
-from hmac import compare_digest
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from sparse8.errors import shown
-from sparse8_service.errors import ForbiddenError, UnauthorizedError
+from sparse8_service.core.keys import Keys
+from sparse8_service.errors import ForbiddenError
 from sparse8_service.process.settings import Settings
 
 Headers = dict[bytes, bytes]
@@ -13,30 +13,17 @@ Headers = dict[bytes, bytes]
 
 class Access:
     def __init__(self, settings: Settings) -> None:
-        self._keys = [
-            (key.get_secret_value().encode(), may_manage)
-            for key, may_manage in ((settings.api_key, True), (settings.infer_key, False))
-            if key
-        ]
+        self._keys = Keys(settings) if settings.api_key or settings.infer_key else None
         self._any_host = settings.no_auth
         self._own_names = {"localhost", *settings.allowed_hosts.lower().replace(",", " ").split()}
         self._last_own_host = b"localhost"
 
-    def admit(self, headers: Headers) -> bool:
+    def check(self, headers: Headers) -> bool:
         """Refuse the request, or return whether it may upload, delete and read weights."""
         if self._keys:
-            return self._check_key(headers.get(b"authorization", b""))
+            return self._keys.check(headers.get(b"authorization", b""))
         self._check_page(headers.get(b"host", b"localhost"), headers.get(b"origin"))
         return True
-
-    def _check_key(self, authorization: bytes) -> bool:
-        scheme, _, given = authorization.partition(b" ")
-        if scheme.lower() != b"bearer":
-            raise UnauthorizedError("this server needs a key; send Authorization: Bearer <key>")
-        for key, may_manage in self._keys:
-            if compare_digest(given.strip(), key):
-                return may_manage
-        raise UnauthorizedError("the key in Authorization is not one of this server's")
 
     def _check_page(self, host: bytes, origin: bytes | None) -> None:
         if origin is not None and origin.partition(b"://")[2].lower() != host.lower():

@@ -9,9 +9,9 @@ from starlette.routing import Match
 
 from sparse8.errors import shown
 from sparse8_service.core.service import Service
-from sparse8_service.errors import MethodError, UnknownRouteError
 from sparse8_service.http import model_routes, openapi, server_routes
 from sparse8_service.http.middleware import Middleware
+from sparse8_service.http.statuses import MethodError, UnknownRouteError
 from sparse8_service.process.settings import Settings
 from sparse8_service.registry.store import open_store
 

@@ -10,8 +10,9 @@ from starlette.types import Scope
 from sparse8.errors import shown
 from sparse8.spec import PARAMETERS
 from sparse8_service import example
+from sparse8_service.core.keys import require_manager
 from sparse8_service.core.service import Service
-from sparse8_service.errors import ForbiddenError, RequestError
+from sparse8_service.errors import RequestError
 from sparse8_service.registry.registry import check_name
 from sparse8_service.registry.store.versions import NAME_PATTERN
 
@@ -63,8 +64,7 @@ def check_query(scope: Scope) -> None:
 
 
 async def _check_manager(request: Request) -> None:
-    if not request.scope["may_manage"]:
-        raise ForbiddenError("this key allows only inference and metadata; use the API key")
+    require_manager(request.scope["may_manage"])
 
 
 def only_query(*known: str) -> Any:

@@ -1,27 +1,25 @@
 """What every request passes through: its id, access, the error body, metrics and the log."""
 
 import itertools
-import json
 import logging
 import re
 import secrets
 from time import perf_counter
 
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sparse8.errors import Sparse8Error
 from sparse8_service.core.service import Service
-from sparse8_service.errors import InternalError, status_of
+from sparse8_service.errors import InternalError
 from sparse8_service.http.access import Access
 from sparse8_service.http.exchange import Exchange
+from sparse8_service.http.statuses import error_response
 from sparse8_service.process.logs import log, logger
 from sparse8_service.process.settings import Settings
 
 OPEN_PATHS = frozenset({"/", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"})
 _INFERENCE = re.compile(r"/v2/models/([^/]+)(?:/versions/([0-9]{1,18}))?/infer")
 _REQUEST_ID = re.compile(rb"[ -~]{1,128}")
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class Middleware:
@@ -53,7 +51,7 @@ class Middleware:
             await send(message)
 
         try:
-            scope["may_manage"] = path not in OPEN_PATHS and self._access.admit(headers)
+            scope["may_manage"] = path not in OPEN_PATHS and self._access.check(headers)
             if inference:
                 # The router would do the same, but it takes longer than a small call.
                 version = int(inference[2]) if inference[2] else None
@@ -71,7 +69,7 @@ class Middleware:
         if error is not None:
             service.metrics.errors.labels(error.code).inc()
             if not status:
-                await _error_response(error)(scope, receive, send_with_id)
+                await error_response(error)(scope, receive, send_with_id)
 
         route = "infer" if inference else getattr(scope.get("route"), "name", "other")
         service.metrics.requests(route, status).inc()
@@ -89,10 +87,3 @@ class Middleware:
                 milliseconds=round((perf_counter() - started) * 1000, 3),
                 **({"code": error.code, "error": str(error)} if error else {}),
             )
-
-
-def _error_response(error: Sparse8Error) -> Response:
-    status = status_of(error)
-    body = json.dumps({"error": str(error), "code": error.code}, separators=(",", ":"))
-    headers = getattr(error, "headers", _ERROR_HEADERS.get(status))
-    return Response(body, status, headers, "application/json")

@@ -1,0 +1,41 @@
+"""How an error is answered over HTTP."""
+
+import json
+
+from starlette.responses import Response
+
+from sparse8.errors import Sparse8Error, shown
+
+#: By error code. Any other is bad input, 400.
+_STATUSES = {
+    "unauthorized": 401,
+    "forbidden": 403,
+    "unknown_model": 404,
+    "unknown_route": 404,
+    "method_not_allowed": 405,
+    "too_large": 413,
+    "damaged_model": 500,
+    "internal_error": 500,
+    "overloaded": 503,
+    "store_unavailable": 503,
+}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+class UnknownRouteError(Sparse8Error):
+    code = "unknown_route"
+
+
+class MethodError(Sparse8Error):
+    code = "method_not_allowed"
+
+    def __init__(self, method: str, allowed: list[str]) -> None:
+        super().__init__(f"the method is {shown(method)}; this path takes {', '.join(allowed)}")
+        self.headers = {"Allow": ", ".join(allowed)}
+
+
+def error_response(error: Sparse8Error) -> Response:
+    status = _STATUSES.get(error.code, 400)
+    body = json.dumps({"error": str(error), "code": error.code}, separators=(",", ":"))
+    headers = getattr(error, "headers", _ERROR_HEADERS.get(status))
+    return Response(body, status, headers, "application/json")
