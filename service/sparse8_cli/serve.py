@@ -19,9 +19,9 @@ def serve(**flags: Any) -> None:
 
         raise ParameterError("; ".join(map(_explain, error.errors()))) from None
 
-    from sparse8_service.launch import run
+    from sparse8_service.launch import launch
 
-    run(settings)
+    launch(settings)
 
 
 def _explain(problem: Any) -> str:

@@ -1,4 +1,4 @@
-"""Runs the app on uvicorn, as one process."""
+"""Starts the transports, as one process. `ray_app` is the other way to start."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ class _Server(uvicorn.Server):
             print(_invitation(url, self._settings), flush=True)
 
 
-def run(settings: Settings) -> None:
+def launch(settings: Settings) -> None:
     log_to_stderr(settings.log_level)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     # uvicorn finishes the work in flight, then raises the signal again.

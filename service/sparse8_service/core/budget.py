@@ -2,6 +2,9 @@
 
 from sparse8_service.errors import OverloadedError
 
+# A number's text takes up to about this many times its own size.
+JSON_GROWTH = 4
+
 
 class Budget:
     def __init__(self, limit: int, setting: str) -> None:

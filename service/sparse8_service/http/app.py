@@ -7,6 +7,7 @@ from typing import NoReturn
 from fastapi import FastAPI, Request
 from starlette.routing import Match
 
+from sparse8 import __version__
 from sparse8.errors import shown
 from sparse8_service.core.service import Service
 from sparse8_service.http import model_routes, openapi, server_routes
@@ -28,7 +29,7 @@ def create_app(settings: Settings) -> FastAPI:
 
     app = FastAPI(
         title="sparse8",
-        version=server_routes.VERSION,
+        version=__version__,
         summary="Exact, fast inference for sparse int8 linear layers",
         description="The Open Inference Protocol (KServe V2, Triton), plus upload.",
         lifespan=lifespan,

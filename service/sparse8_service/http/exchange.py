@@ -6,17 +6,23 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sparse8.errors import shown
-from sparse8_service.core.budget import Claim
+from sparse8_service.core.budget import JSON_GROWTH
 from sparse8_service.core.service import Service
 from sparse8_service.errors import RequestError
 from sparse8_service.http.access import Headers
 from sparse8_service.http.body import WINDOW_BITS, check_size, read_body
 from sparse8_service.http.dependencies import check_query
-from sparse8_service.http.protocol.encode import Pieces
+from sparse8_service.http.protocol.decode import decode
+from sparse8_service.http.protocol.encode import Pieces, encode
 from sparse8_service.http.sending import BINARY, JSON, send_answer
+from sparse8_service.process.child import parses_quickly, run_in_child
+from sparse8_service.process.settings import MiB
 
 JSON_LENGTH = b"inference-header-content-length"
 _LIMITS = "max_json_bytes", "max_infer_json_bytes"
+# Bodies up to these sizes take a few milliseconds at most, and are handled on the event loop.
+LOOP_BYTES = MiB
+LOOP_JSON_BYTES = MiB // 4
 
 
 class Exchange(Response):
@@ -34,13 +40,30 @@ class Exchange(Response):
         given = headers.get(JSON_LENGTH)
         if scope["query_string"]:
             check_query(scope)
-        with Claim(service.queue) as claim:
+        with service.admit() as claim:
             body = await read_body(
                 headers, receive, claim, service.settings, () if given else _LIMITS
             )
             json_length = len(body) if given is None else _json_length(given, body)
             check_size(json_length, service.settings, *_LIMITS)
-            pieces, length = await service.infer(*self._model, body, json_length, claim)
+            resident = await service.model_to_call(*self._model)
+
+            encoded = body, json_length, service.settings.max_json_depth
+            if len(body) <= LOOP_BYTES and json_length <= LOOP_JSON_BYTES:
+                envelope, inputs = decode(*encoded)
+            elif parses_quickly(body, json_length):
+                envelope, inputs = await service.executors.codecs.submit(decode, *encoded)
+            else:
+                children = service.executors.children
+                envelope, inputs = await children.submit(run_in_child, decode, *encoded)
+
+            growth = 1 if envelope.binary_output else JSON_GROWTH
+            answer = await service.infer(resident, inputs, envelope.parameters, claim, growth)
+            if envelope.binary_output or answer.nbytes * growth <= LOOP_BYTES:
+                pieces, length = encode(answer, envelope)
+            else:
+                pieces, length = await service.executors.codecs.submit(encode, answer, envelope)
+            del resident, inputs, answer  # a slow client must keep only the pieces in memory
 
             described = [JSON] if length is None else [BINARY, (JSON_LENGTH, b"%d" % length)]
             # Most clients offer a list of encodings unasked, and compressing outlasts the call.

@@ -1,10 +1,9 @@
-"""The bodies of every route but inference, whose own are in `protocol.messages`."""
-
-from typing import Literal
+"""The bodies that only HTTP has. The core's results and `protocol.messages` are the rest."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from sparse8.spec import LayerState
+from sparse8_service.registry.summaries import ModelEntry
 
 
 class Error(BaseModel):
@@ -24,86 +23,12 @@ class ModelReady(Ready):
     name: str
 
 
-class ServerMetadata(BaseModel):
-    name: str
-    version: str
-    extensions: list[str]
-    isa: str = Field(description="The CPU path in use.")
-
-
 class Chain(BaseModel):
     """Layers that run one after another."""
 
     model_config = ConfigDict(extra="forbid")
 
     layers: list[LayerState] = Field(min_length=1)
-
-
-class LayerSummary(BaseModel):
-    """A layer's shape, and the defaults that it has for a call."""
-
-    out_features: int
-    in_features: int
-    block: tuple[int, int]
-    sparsity: float = Field(description="The share of blocks that are absent.")
-    bytes: int = Field(description="The size in memory, packed.")
-    input_scale: float | None = None
-    input_zero_point: int | None = None
-    output_scale: float | None = None
-    output_zero_point: int | None = None
-    activation: str | None = None
-
-    @classmethod
-    def of(cls, state: LayerState, nbytes: int) -> "LayerSummary":
-        shared = {name: getattr(state, name) for name in cls.model_fields if name != "bytes"}
-        return cls(**shared, bytes=nbytes)
-
-
-class Uploaded(BaseModel):
-    name: str
-    version: str
-    layers: list[LayerSummary]
-
-
-class TensorMetadata(BaseModel):
-    name: str
-    datatype: str
-    shape: list[int]
-
-
-class ModelMetadata(BaseModel):
-    name: str
-    version: str = Field(description="The version that this describes.")
-    versions: list[str]
-    platform: str = "sparse8"
-    inputs: list[TensorMetadata]
-    outputs: list[TensorMetadata]
-    layers: list[LayerSummary]
-
-
-class TensorConfig(BaseModel):
-    name: str
-    data_type: str
-    dims: list[int]
-
-
-class ModelConfig(BaseModel):
-    """Triton's model configuration."""
-
-    name: str
-    platform: str = "sparse8"
-    backend: str = "sparse8"
-    max_batch_size: int = Field(0, description="0: the rows are part of `dims`.")
-    input: list[TensorConfig]
-    output: list[TensorConfig]
-
-
-class ModelEntry(BaseModel):
-    name: str
-    version: str
-    state: Literal["READY", "UNAVAILABLE"] = Field(
-        description="UNAVAILABLE once this replica has found the stored file damaged."
-    )
 
 
 class ModelList(BaseModel):

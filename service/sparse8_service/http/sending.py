@@ -7,7 +7,6 @@ from itertools import chain
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sparse8_service.core.budget import Claim
 from sparse8_service.core.service import Service
 from sparse8_service.http.body import STALL_SECONDS
 from sparse8_service.http.protocol.encode import Pieces
@@ -45,6 +44,5 @@ class Download(Response):
         self._format = format
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with Claim(self._service.uploads) as claim:
-            data = await self._service.export(*self._model, self._format, claim)
+        async with self._service.download(*self._model, self._format) as data:
             await send_answer([JSON if self._format == "json" else BINARY], [data], send)

@@ -1,6 +1,5 @@
 """The routes about the server as a whole."""
 
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -8,16 +7,15 @@ from fastapi.responses import PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 
-from sparse8 import runtime
 from sparse8.formats import json
-from sparse8_service.core.budget import Claim
+from sparse8_service.core.results import ServerMetadata
 from sparse8_service.errors import RequestError
 from sparse8_service.http import openapi, schemas
 from sparse8_service.http.body import read_body
 from sparse8_service.http.dependencies import Running
 from sparse8_service.http.protocol.messages import explain
+from sparse8_service.registry.summaries import ModelEntry
 
-VERSION = version("sparse8")
 router = APIRouter(tags=["server"])
 _NO_KEY: dict[str, Any] = {"security": [{}]}
 _INDEX_REQUEST_BYTES = 4096
@@ -35,17 +33,14 @@ async def ready() -> schemas.Ready:
 
 
 @router.get("/v2", responses=openapi.errors(401, 403))
-async def server_metadata() -> schemas.ServerMetadata:
-    extensions = ["binary_tensor_data", "model_configuration", "parameters"]
-    return schemas.ServerMetadata(
-        name="sparse8", version=VERSION, extensions=extensions, isa=runtime.cpu_path()
-    )
+async def server_metadata(service: Running) -> ServerMetadata:
+    return service.server_metadata()
 
 
 @router.get("/v2/models", responses=openapi.errors(401, 403, 503))
 async def list_models(service: Running) -> schemas.ModelList:
     """Every live version in the store."""
-    return schemas.ModelList(models=await service.registry.entries())
+    return schemas.ModelList(models=await service.entries())
 
 
 @router.post(
@@ -53,10 +48,10 @@ async def list_models(service: Running) -> schemas.ModelList:
     responses=openapi.errors(400, 401, 403, 413, 503),
     openapi_extra=openapi.INDEX,
 )
-async def repository_index(service: Running, request: Request) -> list[schemas.ModelEntry]:
+async def repository_index(service: Running, request: Request) -> list[ModelEntry]:
     """Every live version in the store, as Triton lists them."""
     headers = dict(request.scope["headers"])
-    with Claim(service.queue) as claim:
+    with service.admit() as claim:
         body = await read_body(
             headers, request.receive, claim, service.settings, ["max_json_bytes"]
         )
@@ -67,8 +62,7 @@ async def repository_index(service: Running, request: Request) -> list[schemas.M
         wanted = schemas.IndexRequest.model_validate(document)
     except ValidationError as error:
         raise RequestError(explain(error.errors()[0])) from None
-    entries = await service.registry.entries()
-    return [entry for entry in entries if entry.state == "READY" or not wanted.ready]
+    return await service.entries(wanted.ready)
 
 
 @router.get("/metrics", response_class=PlainTextResponse, responses=openapi.errors(401, 403))

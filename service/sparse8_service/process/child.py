@@ -18,6 +18,16 @@ from sparse8_service.errors import RequestError
 
 T = TypeVar("T")
 
+# Parsing holds the interpreter, so JSON past either of these goes to a child process.
+CHILD_BYTES = 4 * 2**20
+CHILD_CONTAINERS = 50_000
+
+
+def parses_quickly(text: bytes, length: int) -> bool:
+    """A list, object or key takes far longer to build than a number."""
+    marks = (text.count(mark, 0, length) for mark in b"[{:")
+    return length <= CHILD_BYTES and sum(marks) <= CHILD_CONTAINERS
+
 
 def run_in_child(job: Callable[..., T], *arguments: Any) -> T:
     """Block until `job(*arguments)` is done. `job` must be a module-level function."""

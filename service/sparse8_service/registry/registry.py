@@ -8,12 +8,12 @@ from time import monotonic
 from sparse8.errors import Sparse8Error, shown
 from sparse8.runtime import Model, SparseLinear
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
-from sparse8_service.http.schemas import LayerSummary, ModelEntry
 from sparse8_service.process.executors import Executors
 from sparse8_service.registry import conversion
 from sparse8_service.registry.leases import LEASE_SECONDS, Leases
 from sparse8_service.registry.residency import Residency, Resident
 from sparse8_service.registry.store.versions import NAME_PATTERN, Published, Store
+from sparse8_service.registry.summaries import LayerSummary, ModelEntry
 
 _NAME = re.compile(NAME_PATTERN)
 

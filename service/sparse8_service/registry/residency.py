@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from sparse8.runtime import Model
-from sparse8_service.http.schemas import LayerSummary
+from sparse8_service.registry.summaries import LayerSummary
 
 # A replaced version stays for this long after a request that named it.
 PINNED_SECONDS = 60.0

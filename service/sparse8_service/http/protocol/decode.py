@@ -1,4 +1,4 @@
-"""From a request's bytes to its input array."""
+"""From a request's bytes to its named input arrays."""
 
 import math
 import struct
@@ -14,17 +14,10 @@ from pydantic import TypeAdapter, ValidationError
 from sparse8.errors import FormatError, ParameterError, TensorError, shown
 from sparse8.formats import json
 from sparse8.spec import Array, values
+from sparse8_service.core.signature import DTYPES
 from sparse8_service.errors import RequestError
 from sparse8_service.http.protocol.messages import CallParameters, InferenceRequest, explain
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "UINT8": np.dtype("u1"),
-    "INT8": np.dtype("i1"),
-    "INT32": np.dtype("<i4"),
-    "FP16": np.dtype("<f2"),
-    "FP32": np.dtype("<f4"),
-    "FP64": np.dtype("<f8"),
-}
 _CALL_PARAMETERS = frozenset(CallParameters.__annotations__)
 _ERRORS_UNDER: dict[object, values.Raises] = {
     ("parameters",): ParameterError,
@@ -34,9 +27,10 @@ _validate = TypeAdapter(InferenceRequest).validator.validate_python
 
 
 @dataclass(slots=True)
-class Request:
-    """What a request's JSON says."""
+class Envelope:
+    """What a request's JSON says, apart from the data."""
 
+    input_name: str
     dtype: np.dtype[Any]
     shape: list[int]
     binary_data_size: int | None
@@ -45,26 +39,26 @@ class Request:
     binary_output: bool
 
 
-def decode(body: bytes, json_length: int, max_json_depth: int) -> tuple[Request, Array]:
+def decode(body: bytes, json_length: int, max_json_depth: int) -> tuple[Envelope, dict[str, Array]]:
     """`body` is `json_length` bytes of JSON, then the binary tensor if there is one."""
     text = body[:json_length]
     has_tail = json_length < len(body)
     parse = _parse_remembered if has_tail and json_length <= 1024 else _parse
-    request, data = parse(text, max_json_depth)
-    if request.binary_data_size is None and not has_tail:
-        flat = _from_json(data, request.dtype, request.shape, text)
+    envelope, data = parse(text, max_json_depth)
+    if envelope.binary_data_size is None and not has_tail:
+        flat = _from_json(data, envelope.dtype, envelope.shape, text)
     elif data is None:
-        flat = _from_binary(body, json_length, request)
+        flat = _from_binary(body, json_length, envelope)
     else:
         raise TensorError("inputs[0] has both data and a binary tensor; it must have one of them")
-    if not flat.size and math.prod(filter(None, request.shape)) > 2**31:
+    if not flat.size and math.prod(filter(None, envelope.shape)) > 2**31:
         raise TensorError(
-            f"inputs[0].shape is {request.shape}; its sizes above 0 must multiply to at most 2**31"
+            f"inputs[0].shape is {envelope.shape}; its sizes above 0 must multiply to at most 2**31"
         )
-    return request, flat.reshape(request.shape)
+    return envelope, {envelope.input_name: flat.reshape(envelope.shape)}
 
 
-def _parse(text: bytes, max_json_depth: int) -> tuple[Request, Any]:
+def _parse(text: bytes, max_json_depth: int) -> tuple[Envelope, Any]:
     try:
         message: InferenceRequest = _validate(json.parse(text, max_json_depth))
     except FormatError as error:
@@ -84,7 +78,8 @@ def _parse(text: bytes, max_json_depth: int) -> tuple[Request, Any]:
                 f"{name} is {shown(value)}; it must be a number, string or boolean"
             )
     size = (tensor.get("parameters") or {}).get("binary_data_size")
-    request = Request(
+    envelope = Envelope(
+        tensor["name"],
         DTYPES[tensor["datatype"]],
         [values.integer(n, "inputs[0].shape", 0, 2**31, TensorError) for n in tensor["shape"]],
         None if size is None else values.integer(size, "binary_data_size", 0, 2**62, TensorError),
@@ -92,20 +87,20 @@ def _parse(text: bytes, max_json_depth: int) -> tuple[Request, Any]:
         message.get("id"),
         binary_output,
     )
-    return request, tensor.get("data")
+    return envelope, tensor.get("data")
 
 
 # A binary client tends to send the same JSON ahead of each tensor.
 _parse_remembered = lru_cache(maxsize=256)(_parse)
 
 
-def _from_binary(body: bytes, offset: int, request: Request) -> Array:
-    dtype, size = request.dtype, request.binary_data_size
-    needed = math.prod(request.shape) * dtype.itemsize
+def _from_binary(body: bytes, offset: int, envelope: Envelope) -> Array:
+    dtype, size = envelope.dtype, envelope.binary_data_size
+    needed = math.prod(envelope.shape) * dtype.itemsize
     if size != needed:
         raise TensorError(
             f"inputs[0].parameters.binary_data_size is {shown(size)}; "
-            f"it must be {needed} for {dtype.name} of shape {request.shape}"
+            f"it must be {needed} for {dtype.name} of shape {envelope.shape}"
         )
     if len(body) - offset != needed:
         raise TensorError(
