@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
@@ -15,27 +16,25 @@ def _new_app() -> typer.Typer:
     return typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
-def _serve(context: typer.Context) -> object:
-    """Serve models over HTTP."""
-    # Its flags are made from the settings, whose import would slow every other command.
-    from sparse8_cli.serve import serve
+def _add_deferred(name: str, summary: str) -> None:
+    """Add the command `name` of the module `name`, whose import would slow every other command."""
 
-    alone = _new_app()
-    alone.command()(serve)
-    return alone(context.args, prog_name=context.command_path, standalone_mode=False)
+    def command(context: typer.Context) -> object:
+        alone = _new_app()
+        alone.command()(getattr(import_module(f"{__name__}.{name}"), name))
+        return alone(context.args, prog_name=context.command_path, standalone_mode=False)
+
+    pass_through = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(name, help=summary, add_help_option=False, context_settings=pass_through)(command)
 
 
 app = _new_app()
-app.command(
-    "serve",
-    add_help_option=False,
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)(_serve)
+_add_deferred("serve", "Serve models over HTTP.")
 app.command()(compress.compress)
 app.command()(files.inspect)
 app.command()(files.convert)
 app.command()(remote.upload)
-app.command()(remote.infer)
+_add_deferred("infer", "Run a served model on an array.")
 app.command("list")(remote.list_models)
 app.command()(remote.download)
 app.command()(remote.delete)
@@ -43,9 +42,9 @@ app.command()(remote.delete)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from sparse8 import __version__
 
-        print(f"sparse8 {version('sparse8')}")
+        print(f"sparse8 {__version__}")
         raise typer.Exit
 
 

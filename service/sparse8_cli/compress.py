@@ -26,8 +26,8 @@ def compress(
     activation: Annotated[
         list[str] | None,
         Option(
-            metavar="none|relu|gelu",
-            help="Goes between a chain's layers, or after a lone layer. Or give one for each.",
+            metavar="NAME",
+            help="Such as relu: between a chain's layers, or after a lone one. Or one for each.",
         ),
     ] = None,
     sparsity: Annotated[
@@ -73,7 +73,7 @@ def compress(
     if image:
         paths.check_output(image, checkpoint, calibration, bias)
         images.check(image)
-    own_bias, samples = (paths.read_array(path) if path else None for path in (bias, calibration))
+    own_bias, samples = (formats.read_array(path) if path else None for path in (bias, calibration))
     layers = find_layers(
         formats.read_tensors(checkpoint), layer or [], activation or [], transposed, own_bias
     )

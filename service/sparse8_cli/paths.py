@@ -1,11 +1,11 @@
-"""The files that commands read and write."""
+"""The files that commands write."""
 
 import io
 from pathlib import Path
 
 import numpy as np
 
-from sparse8.errors import FormatError, ParameterError, shown
+from sparse8.errors import ParameterError, shown
 from sparse8.formats import write_atomically
 from sparse8.spec import Array
 
@@ -21,16 +21,6 @@ def check_output(output: Path, *inputs: Path | None) -> None:
         raise ParameterError(f"the output {name} is a directory or a device; it must be a file")
     if any(path and output.samefile(path) for path in inputs):
         raise ParameterError(f"the output {name} is also an input; choose another name")
-
-
-def read_array(path: Path) -> Array:
-    file = io.BytesIO(path.read_bytes())
-    try:
-        return np.lib.format.read_array(file)
-    except Exception as cause:  # a damaged header fails in many ways
-        raise FormatError(
-            f"{shown(str(path))} must be one array of numbers, as numpy.save writes it ({cause})"
-        ) from None
 
 
 def write_array(path: Path, array: Array) -> None:

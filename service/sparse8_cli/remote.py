@@ -1,4 +1,4 @@
-"""The commands that talk to a server: upload, infer, list, download and delete."""
+"""The commands that manage the models on a server: upload, list, download and delete."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,12 +21,10 @@ Name = Annotated[str, Argument(help="The model's name on the server.")]
 Url = Annotated[str, Option(envvar="SPARSE8_URL", help="The server's address.")]
 ApiKey = Annotated[str | None, Option(envvar="SPARSE8_API_KEY", help="The server's bearer key.")]
 Version = Annotated[int | None, Option(help="The version to use. By default, the latest.")]
-Scale = Annotated[float | None, Option(help="Give with its zero point.")]
-ZeroPoint = Annotated[int | None, Option(help="In its tensor's type.")]
 
 
 @contextmanager
-def _connect(url: str, api_key: str | None) -> Iterator["Client"]:
+def connect(url: str, api_key: str | None) -> Iterator["Client"]:
     from rich.progress import DownloadColumn, TransferSpeedColumn
 
     from sparse8_client import Client
@@ -58,7 +56,7 @@ def upload(
     as_json: AsJson = False,
 ) -> None:
     """Store a file on the server as the next version of a model."""
-    with _connect(url, api_key) as client:
+    with connect(url, api_key) as client:
         answer = client.upload(name, file, format=format, layers=layer)
     if as_json:
         return print_json(answer)
@@ -68,84 +66,9 @@ def upload(
         say(f"  {shape}, {stored['sparsity']:.1%} sparse, {size(stored['bytes'])}")
 
 
-def infer(
-    name: Name,
-    input: Annotated[Path, Argument(help="A .npy array of floats, uint8 or int8.")],
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Write a .npy file, instead of printing.")
-    ] = None,
-    version: Version = None,
-    input_scale: Scale = None,
-    input_zero_point: ZeroPoint = None,
-    output_scale: Scale = None,
-    output_zero_point: ZeroPoint = None,
-    output_datatype: Annotated[
-        Literal["UINT8", "INT8", "FP32", "INT32"] | None,
-        Option(case_sensitive=False, help="The output's type."),
-    ] = None,
-    activation: Annotated[
-        Literal["none", "relu", "gelu"] | None,
-        Option(help="Use in place of the last layer's."),
-    ] = None,
-    dynamic: Annotated[
-        Literal["tensor", "row"] | None,
-        Option(help="Choose the input pair from the data."),
-    ] = None,
-    preserve_sparsity: Annotated[
-        bool, Option("--preserve-sparsity", help="Make a dynamic pair symmetric.")
-    ] = False,
-    force_scale_power_of_two: Annotated[
-        bool, Option("--force-scale-power-of-two", help="Round a dynamic scale up.")
-    ] = False,
-    reduce_range: Annotated[
-        bool, Option("--reduce-range", help="Fit a dynamic pair to 7 bits.")
-    ] = False,
-    url: Url = DEFAULT_URL,
-    api_key: ApiKey = None,
-    as_json: AsJson = False,
-) -> None:
-    """Run a served model on an array."""
-    from sparse8_cli import paths
-
-    x = paths.read_array(input)
-    if output:
-        paths.check_output(output, input)
-    with _connect(url, api_key) as client:
-        result = client.infer_with_details(
-            name,
-            x,
-            version=version,
-            input_scale=input_scale,
-            input_zero_point=input_zero_point,
-            output_scale=output_scale,
-            output_zero_point=output_zero_point,
-            output_datatype=output_datatype,
-            activation=activation,
-            dynamic=dynamic,
-            preserve_sparsity=preserve_sparsity or None,
-            force_scale_power_of_two=force_scale_power_of_two or None,
-            reduce_range=reduce_range or None,
-        )
-    y = result.output
-    if output:
-        paths.write_array(output, y)
-
-    pair = {} if result.scale is None else {"scale": result.scale, "zero_point": result.zero_point}
-    if as_json:
-        about = {"name": name, "version": result.version, "dtype": y.dtype.name, "shape": y.shape}
-        return print_json(
-            about | pair | ({"file": str(output)} if output else {"data": y.tolist()})
-        )
-    summary = f"{y.dtype} {list(y.shape)} from {name} version {result.version}"
-    summary += "".join(f", {field} {value}" for field, value in pair.items())
-    say(f"Wrote {output}: {summary}" if output else summary)
-    if not output:
-        typer.echo(y)
-
-
 def list_models(url: Url = DEFAULT_URL, api_key: ApiKey = None, as_json: AsJson = False) -> None:
     """List the server's models and their versions."""
-    with _connect(url, api_key) as client:
+    with connect(url, api_key) as client:
         models = client.models()
     if as_json:
         print_json({"models": models})
@@ -179,7 +102,7 @@ def download(
         if output.exists():
             raise typer.TyperException(f"{output} exists; to replace it, name it with --output")
     paths.check_output(output)
-    with _connect(url, api_key) as client:
+    with connect(url, api_key) as client:
         data = client.download(name, version=version, format=formats.format_of(output))
     write_atomically(output, data)
     if as_json:
@@ -196,7 +119,7 @@ def delete(
     as_json: AsJson = False,
 ) -> None:
     """Delete every version of a model, or one."""
-    with _connect(url, api_key) as client:
+    with connect(url, api_key) as client:
         client.delete(name, version=version)
     if as_json:
         print_json({"name": name, "version": version and str(version), "deleted": True})

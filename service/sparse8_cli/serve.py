@@ -1,12 +1,12 @@
-"""`sparse8 serve`. Its flags are made from the settings, so the two cannot drift apart."""
+"""`sparse8 serve`. Its flags are made from the settings."""
 
-from inspect import Parameter, Signature
 from typing import Annotated, Any
 
 import typer
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
+from sparse8_cli.flags import add_flags
 from sparse8_service.process.settings import Settings, flag
 
 
@@ -33,7 +33,7 @@ def _explain(problem: Any) -> str:
     return f"{flag(name)} (or SPARSE8_{name.upper()}) is {found}: {rule}"
 
 
-def _parameter(name: str, field: FieldInfo) -> Parameter:
+def _flag(name: str, field: FieldInfo) -> Any:
     default = field.default
     is_switch, is_size = isinstance(default, bool), isinstance(default, ByteSize)
     has_default = default and not field.default_factory
@@ -43,10 +43,7 @@ def _parameter(name: str, field: FieldInfo) -> Parameter:
         metavar="SIZE" if is_size else None if is_switch else name.rpartition("_")[2].upper(),
         show_default=bool(has_default) and (default.human_readable() if is_size else str(default)),
     )
-    annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    return Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
 
 
-_PARAMETERS = [_parameter(name, field) for name, field in Settings.model_fields.items()]
-serve.__signature__ = Signature(_PARAMETERS)  # type: ignore[attr-defined]
-serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}
+add_flags(serve, {name: _flag(name, field) for name, field in Settings.model_fields.items()})

@@ -14,7 +14,9 @@ def test_help_loads_nothing_heavy(command):
     assert done.stdout.startswith(f"Usage: sparse8 {command}")
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded
-    assert not loaded & {"numba", "numpy", "fastapi", "httpx", "onnx"}
+    assert not loaded & {"numba", "fastapi", "httpx", "onnx"}
+    # These two make their flags from tables: the call's parameters, and the settings.
+    assert command == "infer" or "numpy" not in loaded
     assert command == "serve" or "pydantic_settings" not in loaded
 
 

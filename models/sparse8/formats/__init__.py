@@ -11,6 +11,7 @@ from sparse8.formats.contents import Contents as Contents
 from sparse8.formats.float_tensors import read_tensors as read_tensors
 from sparse8.formats.limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from sparse8.formats.limits import Limits as Limits
+from sparse8.formats.npy import read_array as read_array
 from sparse8.formats.table import FORMATS as FORMATS
 from sparse8.formats.table import READABLE as READABLE
 from sparse8.formats.table import WRITABLE as WRITABLE

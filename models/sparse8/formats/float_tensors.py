@@ -11,6 +11,7 @@ import numpy as np
 from sparse8.errors import FormatError, shown
 from sparse8.formats import tensorfile
 from sparse8.formats.limits import DEFAULT_LIMITS
+from sparse8.formats.npy import read_array
 from sparse8.formats.pytorch.archive import Archive, Tensor
 from sparse8.formats.pytorch.modules import walk
 from sparse8.spec import values
@@ -64,12 +65,7 @@ def _safetensors(path: Path) -> Readers:
 
 
 def _npy(path: Path) -> Readers:
-    try:
-        array = np.asarray(np.lib.format.open_memmap(path, "r"))
-    except OSError:
-        raise
-    except Exception as cause:  # NumPy's header parser lets errors of many types through
-        raise FormatError(f"{shown(path.name)} is not a whole .npy of numbers: {cause}") from None
+    array = read_array(path)
     if array.dtype.kind != "f":
         raise FormatError(f"{shown(path.name)} holds {array.dtype}; it must hold floats")
     return {path.stem: lambda: array}

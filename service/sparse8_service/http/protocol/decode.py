@@ -13,12 +13,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from sparse8.errors import FormatError, ParameterError, TensorError, shown
 from sparse8.formats import json
-from sparse8.spec import Array, values
+from sparse8.spec import PARAMETERS, Array, values
 from sparse8_service.core.signature import DTYPES
 from sparse8_service.errors import RequestError
-from sparse8_service.http.protocol.messages import CallParameters, InferenceRequest, explain
+from sparse8_service.http.protocol.messages import InferenceRequest, explain
 
-_CALL_PARAMETERS = frozenset(CallParameters.__annotations__)
 _ERRORS_UNDER: dict[object, values.Raises] = {
     ("parameters",): ParameterError,
     ("inputs",): TensorError,
@@ -83,7 +82,7 @@ def _parse(text: bytes, max_json_depth: int) -> tuple[Envelope, Any]:
         DTYPES[tensor["datatype"]],
         [values.integer(n, "inputs[0].shape", 0, 2**31, TensorError) for n in tensor["shape"]],
         None if size is None else values.integer(size, "binary_data_size", 0, 2**62, TensorError),
-        {name: value for name, value in parameters.items() if name in _CALL_PARAMETERS},
+        {name: value for name, value in parameters.items() if name in PARAMETERS},
         message.get("id"),
         binary_output,
     )

@@ -18,6 +18,7 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from sparse8.errors import shown
+from sparse8.spec import PARAMETERS
 
 _closed = with_config(ConfigDict(extra="forbid"))
 Scale = SkipValidation[Annotated[float, Field(gt=0)]]
@@ -37,17 +38,17 @@ Data = Annotated[
 ]
 
 
-class CallParameters(TypedDict, total=False):
-    input_scale: Scale
-    input_zero_point: ZeroPoint
-    output_scale: Scale
-    output_zero_point: ZeroPoint
-    output_datatype: SkipValidation[Literal["UINT8", "INT8", "FP32", "INT32"]]
-    activation: SkipValidation[Literal["none", "relu", "gelu"]]
-    dynamic: SkipValidation[Literal["tensor", "row"]]
-    preserve_sparsity: Flag
-    force_scale_power_of_two: Flag
-    reduce_range: Flag
+def _one_of(choices: tuple[str, ...]) -> Any:
+    return Annotated[Literal[choices], SkipValidation]
+
+
+_OUTPUT_DATATYPES: list[Any] = list(PARAMETERS["output_datatype"].choices)
+_ANNOTATIONS: dict[type, Any] = {float: Scale, int: ZeroPoint, bool: Flag}
+_CALL_FIELDS = {
+    name: _one_of(each.choices) if each.choices else _ANNOTATIONS[each.kind]
+    for name, each in PARAMETERS.items()
+}
+CallParameters = TypedDict("CallParameters", _CALL_FIELDS, total=False)  # type: ignore[misc]
 
 
 @_closed
@@ -107,7 +108,7 @@ class OutputParameters(TypedDict, total=False):
 
 class Output(TypedDict):
     name: Literal["output"]
-    datatype: Annotated[str, Field(json_schema_extra={"enum": ["UINT8", "INT8", "FP32", "INT32"]})]
+    datatype: Annotated[str, Field(json_schema_extra={"enum": _OUTPUT_DATATYPES})]
     shape: list[int]
     parameters: NotRequired[OutputParameters]
     data: NotRequired[Data]
