@@ -16,6 +16,7 @@ from sparse8.formats.table import FORMATS as FORMATS
 from sparse8.formats.table import READABLE as READABLE
 from sparse8.formats.table import WRITABLE as WRITABLE
 from sparse8.formats.table import format_of as format_of
+from sparse8.formats.trusted import read_back as read_back
 from sparse8.spec import values
 from sparse8.spec.state import LayerState, check_chain
 

@@ -5,8 +5,10 @@ import re
 from contextlib import suppress
 from time import monotonic
 
+from sparse8 import formats
 from sparse8.errors import Sparse8Error, shown
 from sparse8.runtime import Model, SparseLinear
+from sparse8.spec import LayerState
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
 from sparse8_service.process.executors import Executors
 from sparse8_service.registry import conversion
@@ -68,9 +70,12 @@ class Registry:
         return data
 
     async def publish(self, name: str, stored: bytes) -> tuple[Published, list[LayerSummary]]:
-        """Pack a model and make it durable. Other replicas serve it after `settle`."""
+        """Pack a model and make it durable. Other replicas serve it after `settle`.
+
+        `stored` must come straight from `conversion.to_stored`, which has validated it.
+        """
         (model, layers), published = await self._executors.writes.submit(
-            lambda: (_pack(stored), self._store.publish(name, stored))
+            lambda: (_pack(formats.read_back(stored)), self._store.publish(name, stored))
         )
         self._keep(Resident(name, published.version, model, layers))
         with suppress(StoreError):
@@ -127,7 +132,7 @@ class Registry:
     def _read_and_pack(self, name: str, version: int) -> Resident:
         stored = self.read(name, version)
         try:
-            return Resident(name, version, *_pack(stored))
+            return Resident(name, version, *_pack(conversion.read_stored(stored)))
         except Sparse8Error as error:
             raise DamagedModelError.of(name, version, error) from None
 
@@ -149,8 +154,7 @@ def _unknown(name: str, version: int | None) -> UnknownModelError:
     return UnknownModelError(f"there is {which} named {shown(name)}; GET /v2/models lists them")
 
 
-def _pack(stored: bytes) -> tuple[Model, list[LayerSummary]]:
-    states = conversion.read_stored(stored)
+def _pack(states: list[LayerState]) -> tuple[Model, list[LayerSummary]]:
     layers = [SparseLinear.from_state(state) for state in states]
     summaries = [LayerSummary.of(s, layer.nbytes) for s, layer in zip(states, layers, strict=True)]
     return Model(layers), summaries
