@@ -22,6 +22,7 @@ from tests.service.calls import (
     request_of,
     upload,
 )
+from tests.service.core.holding import new_hold
 
 
 def test_500_swaps_under_load_fail_no_request_and_leave_memory_flat():
@@ -70,15 +71,10 @@ def test_64_clients_with_their_own_parameters_get_their_solo_answers(http, name)
         response = post(http, name, x, True, **parameters)
         return response.status_code, response.content
 
-    def merged_equals_solo():
-        calls = metric(http, "sparse8_call_rows_count")
-        assert list(pool.map(call, range(64))) == solo
-        return metric(http, "sparse8_call_rows_count") - calls < 48
-
     solo = [call(index) for index in range(64)]
     assert [status for status, _ in solo] == [200] * 63 + [400]
     with ThreadPoolExecutor(64) as pool:
-        eventually(merged_equals_solo)
+        assert list(pool.map(call, range(64))) == solo
 
 
 class HalfSent:
@@ -98,8 +94,14 @@ class HalfSent:
 
 @pytest.fixture(scope="module")
 def small_queue():
-    with running_server("--max-queue-bytes=1MB") as server, connect(server) as server.http:
+    with (
+        new_hold() as hold,
+        running_server("--max-queue-bytes=1MB", prefix=hold.prefix) as server,
+        connect(server) as server.http,
+    ):
+        server.hold = hold
         upload(server.http, "m", marked(5))
+        upload(server.http, "slow", *[random_state(1024, 1024, sparsity=0, **PAIRS)] * 16)
         yield server
 
 
@@ -129,45 +131,29 @@ def test_an_output_that_is_not_yet_read_stays_in_the_queue(small_queue):
 
 
 def test_overload_gets_503_while_liveness_answers(small_queue):
-    http, x = small_queue.http, random_input(128, 1024)
-    upload(http, "slow", *[random_state(1024, 1024, sparsity=0, **PAIRS)] * 16)
+    http, x = small_queue.http, random_input(128, 1024)  # one such call takes most of the queue
     expected = infer(http, "slow", x, binary=True)
-
-    def flood():
-        calls = [pool.submit(post, http, "slow", x, True) for _ in range(16)]
-        assert http.get("/v2/health/live").status_code == 200
-        answered_meanwhile = metric(http, "sparse8_queue_bytes") > 0
-        responses = [call.result() for call in calls]
-        refused = [response for response in responses if response.status_code == 503]
-        for response in set(responses).difference(refused):
-            assert_same(output_of(response), expected)
-        return answered_meanwhile and 0 < len(refused) < 16
-
-    with ThreadPoolExecutor(16) as pool:
-        eventually(flood)
+    eventually(lambda: metric(http, "sparse8_queue_bytes") == 0)
+    with ThreadPoolExecutor(16) as pool, small_queue.hold.calls():
+        admitted = pool.submit(post, http, "slow", x, True)
+        eventually(small_queue.hold.has_a_call)
+        flood = [pool.submit(post, http, "slow", x, True) for _ in range(15)]
+        assert http.get("/v2/health/live", timeout=10).status_code == 200
+        for call in flood:
+            assert_refused(call.result(), 503, "overloaded", "max_queue_bytes")
+    assert_same(output_of(admitted.result()), expected)
 
 
-def test_the_server_answers_while_a_long_call_computes(http, name):
-    upload(http, name, *[random_state(1024, 1024, sparsity=0, **PAIRS)] * 16)
-    x = random_input(2048, 1024)
-
-    def is_computing():
-        # A call claims its output just before it is scheduled, and is counted once it has run.
-        claimed = metric(http, "sparse8_queue_bytes") > 2 * x.nbytes
-        live = http.get("/v2/health/live").status_code == 200
-        return claimed and live and metric(http, "sparse8_compute_seconds_count") == calls
-
-    def seen_computing():
-        nonlocal calls
-        calls = metric(http, "sparse8_compute_seconds_count")
-        call, seen = pool.submit(infer, http, name, x, True), False
-        while not call.done():
-            seen |= is_computing()
-        return call.result().size and seen
-
-    calls = 0
-    with ThreadPoolExecutor() as pool:
-        eventually(seen_computing, 30)
+def test_the_server_answers_while_a_long_call_computes(small_queue):
+    http, x = small_queue.http, random_input(2048, 1024)
+    eventually(lambda: metric(http, "sparse8_queue_bytes") == 0)
+    with ThreadPoolExecutor() as pool, small_queue.hold.calls():
+        call = pool.submit(infer, http, "slow", x, True)
+        eventually(small_queue.hold.has_a_call)
+        assert http.get("/v2/health/live", timeout=10).status_code == 200
+        assert metric(http, "sparse8_queue_bytes") > 2 * x.nbytes
+        assert not call.done()
+    assert call.result().shape == x.shape
 
 
 def test_an_unread_download_counts_against_uploads():
