@@ -45,15 +45,19 @@ def upload(
 
 
 def infer(
-    name: str, x: Any, version: Version, parameters: Mapping[str, Any]
+    name: str,
+    x: Any,
+    version: Version,
+    outputs: Sequence[str] | None,
+    parameters: Mapping[str, Any],
 ) -> Call[tensors.Inference]:
-    header, tensor = tensors.encode_request(x, parameters)
+    pieces = tensors.encode_request(x, outputs, parameters)
     return Call(
         "POST",
         _model_path(name, version) + "/infer",
         tensors.decode_response,
-        headers={tensors.HEADER_LENGTH: str(len(header))},
-        body=header + tensor,
+        headers={tensors.HEADER_LENGTH: str(len(pieces[0]))},
+        body=b"".join(pieces),
     )
 
 

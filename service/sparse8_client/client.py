@@ -1,6 +1,7 @@
 """The two clients. They differ only in how they wait."""
 
 import asyncio
+import os
 import random
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -8,12 +9,11 @@ from contextlib import aclosing, closing, contextmanager
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 
 import httpx
-from numpy.typing import NDArray
 
 from sparse8_client import calls
 from sparse8_client.calls import Call, T, Version
 from sparse8_client.errors import ClientError, TransportError
-from sparse8_client.tensors import Inference
+from sparse8_client.tensors import Inference, shaped_like
 
 Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
 Progress: TypeAlias = Callable[[Literal["send", "receive"], int, int | None], None]
@@ -35,9 +35,13 @@ class _BaseClient(Generic[Http]):
         progress: Progress | None = None,
     ) -> None:
         """`timeout` bounds each wait on the network. A 503 is tried again `retries` times."""
-        api_key = (api_key or "").strip()  # a key read from a file ends in a newline
+        if api_key is None:
+            api_key = os.environ.get("SPARSE8_API_KEY", "")
+        api_key = api_key.strip()  # a key read from a file ends in a newline
         if not (api_key.isascii() and api_key.isprintable()):
-            raise ClientError("api_key must hold only printable ASCII characters")
+            raise ClientError(
+                "api_key (or SPARSE8_API_KEY) must hold only printable ASCII characters"
+            )
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http: Http = self._http_class(base_url=_url(url), headers=headers, timeout=timeout)
         self._retries = retries
@@ -108,16 +112,29 @@ class Client(_BaseClient[httpx.Client]):
         return self._send(calls.upload(name, source, format, layers))
 
     def infer(
-        self, name: str, x: Any, *, version: Version = None, **parameters: Any
-    ) -> NDArray[Any]:
-        """Run a model on `x`. The parameters are those of a layer's call."""
-        return self._send(calls.infer(name, x, version, parameters)).output
+        self,
+        name: str,
+        x: Any,
+        *,
+        version: Version = None,
+        outputs: Sequence[str] | None = None,
+        **parameters: Any,
+    ) -> Any:
+        """Run a model on an array, or on a mapping of named arrays, which gets a dict back."""
+        call = calls.infer(name, x, version, outputs, parameters)
+        return shaped_like(x, self._send(call))
 
     def infer_with_details(
-        self, name: str, x: Any, *, version: Version = None, **parameters: Any
+        self,
+        name: str,
+        x: Any,
+        *,
+        version: Version = None,
+        outputs: Sequence[str] | None = None,
+        **parameters: Any,
     ) -> Inference:
         """Like `infer`, with the version that answered and an 8-bit output's pair."""
-        return self._send(calls.infer(name, x, version, parameters))
+        return self._send(calls.infer(name, x, version, outputs, parameters))
 
     def models(self) -> list[dict[str, str]]:
         """The `name`, `version` and `state` of each stored version."""
@@ -172,14 +189,27 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
         return await self._send(await asyncio.to_thread(calls.upload, name, source, format, layers))
 
     async def infer(
-        self, name: str, x: Any, *, version: Version = None, **parameters: Any
-    ) -> NDArray[Any]:
-        return (await self._send(calls.infer(name, x, version, parameters))).output
+        self,
+        name: str,
+        x: Any,
+        *,
+        version: Version = None,
+        outputs: Sequence[str] | None = None,
+        **parameters: Any,
+    ) -> Any:
+        call = calls.infer(name, x, version, outputs, parameters)
+        return shaped_like(x, await self._send(call))
 
     async def infer_with_details(
-        self, name: str, x: Any, *, version: Version = None, **parameters: Any
+        self,
+        name: str,
+        x: Any,
+        *,
+        version: Version = None,
+        outputs: Sequence[str] | None = None,
+        **parameters: Any,
     ) -> Inference:
-        return await self._send(calls.infer(name, x, version, parameters))
+        return await self._send(calls.infer(name, x, version, outputs, parameters))
 
     async def models(self) -> list[dict[str, str]]:
         return await self._send(calls.models())

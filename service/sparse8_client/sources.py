@@ -15,6 +15,8 @@ FORMATS = {
     ".safetensors": "safetensors",
     ".pt": "pytorch",
     ".pth": "pytorch",
+    ".ckpt": "pytorch",
+    ".pth.tar": "pytorch",
     ".onnx": "onnx",
     ".qcir": "qcir",
 }
@@ -41,12 +43,13 @@ def encode_source(source: Any, format: str | None) -> tuple[str, bytes]:
 
 
 def format_of(path: Path) -> str:
-    if path.suffix.lower() not in FORMATS:
-        raise ClientError(
-            f"{path.name!r} has the extension {path.suffix!r}; "
-            f"it must be one of {', '.join(FORMATS)}, unless the format is given"
-        )
-    return FORMATS[path.suffix.lower()]
+    for extension, format in FORMATS.items():
+        if path.name.lower().endswith(extension):
+            return format
+    raise ClientError(
+        f"{path.name!r} has the extension {path.suffix!r}; "
+        f"it must be one of {', '.join(FORMATS)}, unless the format is given"
+    )
 
 
 def _fields(layer: Any) -> dict[str, Any]:

@@ -80,6 +80,12 @@ def test_answers_equal_the_librarys(client, name, layer):
         np.testing.assert_array_equal(client.infer(name, same), layer(X))
 
 
+def test_named_inputs_get_named_outputs(client, name, layer):
+    answer = client.infer(name, {"input": X}, outputs=["output"], dynamic="row")
+    assert list(answer) == ["output"]
+    np.testing.assert_array_equal(answer["output"], layer(X, dynamic="row"), strict=True)
+
+
 def test_versions(client, name, layer):
     client.upload(name, sparse8.compress(*float_layer(10, 64)))
     latest = client.infer_with_details(name, X, output_scale=0.5, output_zero_point=7)
@@ -117,8 +123,8 @@ def test_a_bad_version_or_name_deletes_nothing(client, name):
 
 
 def test_what_cannot_be_sent_is_explained(client):
-    with pytest.raises(ClientError, match="of type int64; it must be one of uint8"):
-        client.infer("any", [1, 2])
+    with pytest.raises(ClientError, match="of type complex128; it must be one of bool"):
+        client.infer("any", [1j, 2])
     with pytest.raises(ClientError, match="each parameter a single value"):
         client.infer("any", X, input_scale=[1, 2])
     with pytest.raises(ClientError, match="of type ndarray; it must be a path"):

@@ -15,6 +15,7 @@ STORED = 201, {}, b'{"version": "1"}'
 class Scripted(BaseHTTPRequestHandler):
     def do_PUT(self):
         self.server.bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.key = self.headers["Authorization"]
         status, headers, body = self.server.answers.pop(0)
         self.send_response(status)
         for header in ({"Content-Length": len(body)} | headers).items():
@@ -68,6 +69,14 @@ def test_other_failures_are_explained_and_not_retried(connect, scripted, answer,
     scripted.answers = [answer, STORED]
     with pytest.raises(kind, match=message):
         connect(scripted.url).upload("a", b"{}")
+
+
+@pytest.mark.parametrize(("given", "sent"), [(None, "Bearer set"), ("a", "Bearer a"), ("", None)])
+def test_the_key_comes_from_the_environment(connect, scripted, monkeypatch, given, sent):
+    monkeypatch.setenv("SPARSE8_API_KEY", "set\n")
+    scripted.answers = [STORED]
+    connect(scripted.url, api_key=given).upload("a", b"{}")
+    assert scripted.key == sent
 
 
 def test_a_bad_key_is_not_repeated(scripted):
