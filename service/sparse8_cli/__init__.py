@@ -1,40 +1,66 @@
 """The `sparse8` command. Commands import what is heavy when they run, so help stays quick."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from sparse8_cli import compress, files, remote
-from sparse8_cli.terminal import printable
+from sparse8_cli.terminal import printable, warn
+from sparse8_cli.wording import explain
+
+Command = Callable[..., object]
 
 
 def _new_app() -> typer.Typer:
-    # Plain help starts in half the time of Rich's, and never cuts a long flag short.
-    return typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    return typer.Typer(
+        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        # Plain help starts in half the time of Rich's, and never cuts a long flag short.
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
 
 
-def _add_deferred(name: str, summary: str) -> None:
+def _advised(command: Command) -> Command:
+    """Have the library name flags in its messages, and print its warnings after the result."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        from sparse8.formats import advising
+
+        with advising("command") as warnings:
+            command(**arguments)
+        for warning in warnings:
+            warn(warning)
+
+    return run
+
+
+def _add_deferred(name: str, summary: str, advised: bool = True) -> None:
     """Add the command `name` of the module `name`, whose import would slow every other command."""
 
-    def command(context: typer.Context) -> object:
+    def load_and_run(context: typer.Context) -> object:
+        command = getattr(import_module(f"{__name__}.{name}"), name)
         alone = _new_app()
-        alone.command()(getattr(import_module(f"{__name__}.{name}"), name))
+        alone.command()(_advised(command) if advised else command)
         return alone(context.args, prog_name=context.command_path, standalone_mode=False)
 
-    pass_through = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command(name, help=summary, add_help_option=False, context_settings=pass_through)(command)
+    settings = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(name, help=summary, add_help_option=False, context_settings=settings)(load_and_run)
 
 
 app = _new_app()
-_add_deferred("serve", "Serve models over HTTP.")
-app.command()(compress.compress)
-app.command()(files.inspect)
-app.command()(files.convert)
+app.command()(_advised(compress.compress))
+app.command()(_advised(files.inspect))
+app.command()(_advised(files.convert))
+_add_deferred("infer", "Run a model's file, or a served model, on a data file.")
+# A server's messages are for its clients.
+_add_deferred("serve", "Serve models over HTTP.", advised=False)
 app.command()(remote.upload)
-_add_deferred("infer", "Run a served model on an array.")
 app.command("list")(remote.list_models)
 app.command()(remote.download)
 app.command()(remote.delete)
@@ -72,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
         if not isinstance(error, Sparse8Error | ClientError):
             raise
-        _fail(str(error))
+        _fail(explain(error))
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from sparse8_cli.terminal import AsJson, print_json
+
 Layers = Annotated[
     list[str] | None,
     typer.Option(
@@ -16,27 +18,34 @@ Layers = Annotated[
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A .json, .safetensors, .pt, .onnx or .qcir file.")],
+    file: Annotated[Path, typer.Argument(help="A model's file, or a float checkpoint or folder.")],
     image: Annotated[
         Path | None, typer.Argument(help="With --plot: draw to this .png, .svg or .pdf instead.")
     ] = None,
     layer: Layers = None,
     plot: Annotated[bool, typer.Option("--plot", help="Draw where the blocks are.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """List a file's layers: shapes, blocks, sparsity and quantization."""
-    from sparse8 import formats
-    from sparse8_cli import images, inspection
+    from sparse8_cli import block_maps, images, inspection, listing, paths
 
     if image and not plot:
         raise typer.BadParameter("inspect reads one file; a second names the image of --plot")
+    if plot and as_json and not image:
+        raise typer.BadParameter("with --json, --plot needs an image to draw to")
     if image:
         images.check(image)
-    format = formats.format_of(file)
-    layers = inspection.describe(formats.scan(file.read_bytes(), format), layer)
+        paths.check_output(image, file)
+    found = inspection.examine(file, layer)
+    if plot and not found.states:
+        raise typer.TyperException("--plot draws int8 layers, and these weights are floats")
     if image:
-        inspection.save_plot(layers, image)
-    elif plot:
-        inspection.print_plot(layers)
+        block_maps.save_maps(found.states, image)
+    if as_json:
+        return print_json(found.report)
+    listing.print_listing(found.report)
+    if plot and not image:
+        block_maps.print_maps(found.states)
 
 
 def convert(

@@ -3,50 +3,62 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
 from typer import Argument, Option
 
-from sparse8.formats import read_array
+from sparse8 import formats
 from sparse8.spec import PARAMETERS
-from sparse8_cli import paths
+from sparse8_cli.connection import ApiKey, Url, Version
+from sparse8_cli.data_flags import Decimal, Header, SkipColumns, csv_options
+from sparse8_cli.files import Layers
 from sparse8_cli.flags import add_flags
-from sparse8_cli.remote import DEFAULT_URL, ApiKey, Name, Url, Version, connect
-from sparse8_cli.terminal import AsJson, print_json, say
+from sparse8_cli.terminal import AsJson
 
 
 def infer(
-    name: Name,
-    input: Annotated[Path, Argument(help="A .npy array of floats, uint8 or int8.")],
+    model: Annotated[str, Argument(help="A model's file, or its name on the server.")],
+    input: Annotated[
+        Path, Argument(help="A .npy or a CSV, or a .npz with an array for each input.")
+    ],
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Write a .npy file, instead of printing.")
+        Path | None,
+        Option("--output", "-o", help="Write a .npy, .npz or .csv, instead of printing."),
     ] = None,
+    output_name: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Compute only this output of a network. May be repeated."),
+    ] = None,
+    header: Header = None,
+    decimal: Decimal = None,
+    skip_column: SkipColumns = None,
+    input_datatype: Annotated[
+        Literal["UINT8", "INT8", "FP32"] | None,
+        Option(case_sensitive=False, help="Whether whole numbers are quantized or real values."),
+    ] = None,
+    layer: Layers = None,
     version: Version = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
     **parameters: Any,
 ) -> None:
-    """Run a served model on an array."""
-    x = read_array(input)
-    if output:
-        paths.check_output(output, input)
-    with connect(url, api_key) as client:
-        result = client.infer_with_details(name, x, version=version, **parameters)
-    y = result.output
-    if output:
-        paths.write_array(output, y)
+    """Run a model's file, or a served model, on a data file."""
+    from sparse8_cli import answers, arguments, paths, targets
 
-    pair = {} if result.scale is None else {"scale": result.scale, "zero_point": result.zero_point}
-    if as_json:
-        about = {"name": name, "version": result.version, "dtype": y.dtype.name, "shape": y.shape}
-        return print_json(
-            about | pair | ({"file": str(output)} if output else {"data": y.tolist()})
-        )
-    summary = f"{y.dtype} {list(y.shape)} from {name} version {result.version}"
-    summary += "".join(f", {field} {value}" for field, value in pair.items())
-    say(f"Wrote {output}: {summary}" if output else summary)
-    if not output:
-        typer.echo(y)
+    flags = parameters | {"outputs": output_name, "input_datatype": input_datatype}
+    given = {name: value for name, value in flags.items() if value is not None}
+    csv = csv_options(header, decimal, skip_column)
+    with targets.find(model, layer, version, url, api_key) as target:
+        if output:
+            is_local = isinstance(target, targets.LocalFile)
+            paths.check_output(output, input, Path(model) if is_local else None)
+        if target.features is None:
+            answer = target.run(*arguments.for_network(input, target.inputs, csv, given))
+        else:
+            answer = target.run(*arguments.for_chain(input, target.features, csv, given))
+    if output:
+        formats.write_data(answer.outputs, output)
+    show = answers.print_as_json if as_json else answers.print_as_text
+    show(model, answer, output, named=target.features is None)
 
 
 def _flag(name: str) -> Any:

@@ -1,100 +1,88 @@
-"""What `sparse8 inspect` shows: a table of layers, and a map of each one's blocks."""
+"""What `sparse8 inspect` finds in a file, as the plain values that `--json` prints."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.panel import Panel
-from rich.text import Text
 
+from sparse8 import formats
 from sparse8.errors import FormatError, Sparse8Error
 from sparse8.formats import DEFAULT_LIMITS, Contents
-from sparse8.spec import Array, LayerState
-from sparse8_cli import images
-from sparse8_cli.terminal import print_table, printable, say
-
-_COLUMNS = ("layer", "out x in", "block", "sparsity", "weights", "input", "output", "then")
-_SHADES = np.array(list(" ░▒▓█"))
+from sparse8.spec import LayerState
 
 
-def describe(contents: Contents, names: Sequence[str] | None) -> dict[str, LayerState]:
-    """Print the table, and return the layers that can run."""
-    layers, refusals = {}, []
+class Found(NamedTuple):
+    report: dict[str, Any]
+    states: Mapping[str, LayerState]
+
+
+def examine(path: Path, names: Sequence[str] | None) -> Found:
+    try:
+        format = formats.format_of(path)
+    except FormatError:
+        return _checkpoint(path, names)
+    try:
+        contents = formats.scan(path.read_bytes(), format)
+    except FormatError as refusal:
+        if "sparse8 compress" not in str(refusal):
+            raise
+        try:
+            return _checkpoint(path, names)
+        except FormatError:
+            raise refusal from None
+    return _layers(contents, names)
+
+
+def _layers(contents: Contents, names: Sequence[str] | None) -> Found:
+    states, refusals = {}, []
     for name in names or contents.entries:
         try:
-            layers[name] = contents.decode(name, DEFAULT_LIMITS)
+            states[name] = contents.decode(name, DEFAULT_LIMITS)
         except Sparse8Error as error:
             if names or len(contents.entries) == 1:
                 raise
             refusals.append(str(error))
-    if not layers:
+    if not states:
         raise FormatError(f"none of the file's layers can run; {refusals[0]}")
 
-    print_table(_COLUMNS, ((name, *_cells(state)) for name, state in layers.items()))
-    for refusal in refusals:
-        say(f"Can't run {refusal}")
-    if contents.obstacle and not names:
-        say(f"Pick layers with --layer: {contents.obstacle}.")
-    return layers
+    chain, obstacle = None, None if names else contents.obstacle
+    if not obstacle and not refusals:
+        try:
+            # Picking adds what runs between the layers, and warns of what the file can't show.
+            picked = contents.pick(names, DEFAULT_LIMITS)
+            chain = list(names or contents.entries)
+            states = dict(zip(chain, picked, strict=True))
+        except Sparse8Error as error:
+            obstacle = str(error)
+    report = {
+        "kind": "chain" if chain else "layers",
+        "layers": [_layer(name, state) for name, state in states.items()],
+        "refusals": refusals,
+        "obstacle": obstacle,
+    }
+    return Found(report, states)
 
 
-def _cells(state: LayerState) -> tuple[str, ...]:
-    def pair(scale: float | None, zero_point: int | None, absent: str) -> str:
-        return absent if scale is None else f"{scale:.4g}, {zero_point}"
-
-    scheme = "per tensor" if state.per_tensor else "per channel"
-    steps = ("bias" if state.bias is not None else None, state.activation)
-    return (
-        f"{state.out_features} x {state.in_features}",
-        "{}x{}".format(*state.block),
-        f"{state.sparsity:.1%}",
-        scheme + (", asymmetric" if state.weight_zero_points.any() else ""),
-        pair(state.input_scale, state.input_zero_point, "dynamic"),
-        pair(state.output_scale, state.output_zero_point, "float"),
-        ", ".join(step for step in steps if step not in (None, "none")) or "-",
-    )
+def _layer(name: str, state: LayerState) -> dict[str, Any]:
+    return {
+        "name": name,
+        "out_features": state.out_features,
+        "in_features": state.in_features,
+        "block": state.block,
+        "sparsity": state.sparsity,
+        "per_tensor": state.per_tensor,
+        "symmetric": not state.weight_zero_points.any(),
+        "bias": state.bias is not None,
+        **state.defaults._asdict(),
+    }
 
 
-def density(state: LayerState, most: tuple[int, int]) -> Array:
-    """The share of blocks present in each cell of a map at most `most` cells in size."""
-    shape = min(most[0], state.grid[0]), min(most[1], state.grid[1])
-    # Block i of n falls in cell i * cells // n.
-    rows = np.arange(state.grid[0]) * shape[0] // state.grid[0]
-    columns = state.col_block_indices.astype(np.int64) * shape[1] // state.grid[1]
-    cells = np.repeat(rows, np.diff(state.row_block_indices)) * shape[1] + columns
-    height, width = (
-        np.diff(-(-np.arange(size + 1) * blocks // size))
-        for size, blocks in zip(shape, state.grid, strict=True)
-    )
-    present = np.bincount(cells, minlength=math.prod(shape)).reshape(shape)
-    return np.asarray(present / np.outer(height, width))
-
-
-def print_plot(layers: Mapping[str, LayerState]) -> None:
-    console = Console()
-    shades = _SHADES if console.encoding.startswith("utf") else np.array(list(" .:+#"))
-    for name, state in layers.items():
-        # Rounding up keeps a blank for cells with no block at all.
-        levels = np.ceil(density(state, (24, max(1, min(console.width - 2, 96)))) * 4).astype(int)
-        console.print(Text(f"\n{printable(name)}", "bold"), soft_wrap=True)
-        console.print(Panel.fit(Text("\n".join(map("".join, shades[levels]))), padding=0))
-    console.print(
-        Text(f"Outputs run down, inputs across. {''.join(shades[1:])}: few blocks to all.")
-    )
-
-
-def save_plot(layers: Mapping[str, LayerState], path: Path) -> None:
-    across = math.ceil(math.sqrt(len(layers)))
-    down = math.ceil(len(layers) / across)
-    figure = images.new_figure(5 * across, 4 * down)
-    for position, (name, state) in enumerate(layers.items(), start=1):
-        axes = figure.add_subplot(down, across, position, xlabel="input", ylabel="output")
-        axes.set_title(printable(name), fontsize="medium", parse_math=False)
-        extent = 0, state.in_features, state.out_features, 0
-        picture = axes.imshow(
-            density(state, (256, 256)), "Blues", aspect="auto", vmin=0, vmax=1, extent=extent
-        )
-    figure.colorbar(picture, ax=figure.axes, label="share of blocks present")
-    images.save(figure, path)
+def _checkpoint(path: Path, names: Sequence[str] | None) -> Found:
+    tensors = formats.read_tensors(path)
+    layers = [
+        {"name": name, "shape": weight.shape, "dtype": "float32", "zeros": np.mean(weight == 0)}
+        for name, weight in tensors.items()
+        if weight.ndim == 2
+    ]
+    return Found({"kind": "checkpoint", "layers": layers}, {})

@@ -1,46 +1,17 @@
 """The commands that manage the models on a server: upload, list, download and delete."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
+from sparse8_cli.connection import ApiKey, Url, Version, connect
 from sparse8_cli.files import Layers
-from sparse8_cli.terminal import AsJson, print_json, print_table, progress_bar, say, size
-
-if TYPE_CHECKING:
-    from sparse8_client import Client
-
-DEFAULT_URL = "http://127.0.0.1:8000"
-LARGE_TRANSFER = 4 << 20
+from sparse8_cli.terminal import AsJson, print_json, print_table, say, size, warn
+from sparse8_cli.wording import in_flags
 
 Name = Annotated[str, Argument(help="The model's name on the server.")]
-Url = Annotated[str, Option(envvar="SPARSE8_URL", help="The server's address.")]
-ApiKey = Annotated[str | None, Option(envvar="SPARSE8_API_KEY", help="The server's bearer key.")]
-Version = Annotated[int | None, Option(help="The version to use. By default, the latest.")]
-
-
-@contextmanager
-def connect(url: str, api_key: str | None) -> Iterator["Client"]:
-    from rich.progress import DownloadColumn, TransferSpeedColumn
-
-    from sparse8_client import Client
-
-    with progress_bar(DownloadColumn(), TransferSpeedColumn()) as bar:
-        tasks = {
-            "send": bar.add_task("Sending", visible=False),
-            "receive": bar.add_task("Receiving", visible=False),
-        }
-
-        def show(direction: str, done: int, total: int | None) -> None:
-            if (total or done) >= LARGE_TRANSFER:
-                bar.update(tasks[direction], completed=done, total=total or done, visible=True)
-
-        with Client(url, api_key, progress=show) as client:
-            yield client
 
 
 def upload(
@@ -51,22 +22,25 @@ def upload(
         Literal["safetensors", "json", "pytorch", "onnx", "qcir"] | None,
         Option(help="The file's format, if its extension doesn't say."),
     ] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Store a file on the server as the next version of a model."""
     with connect(url, api_key) as client:
         answer = client.upload(name, file, format=format, layers=layer)
+    for warning in answer.get("warnings", ()):
+        warn(in_flags(warning))
     if as_json:
         return print_json(answer)
     say(f"{name} is at version {answer['version']}")
     for stored in answer["layers"]:
         shape = f"{stored['out_features']} x {stored['in_features']}"
-        say(f"  {shape}, {stored['sparsity']:.1%} sparse, {size(stored['bytes'])}")
+        then = "" if stored.get("activation") in (None, "none") else f", {stored['activation']}"
+        say(f"  {shape}, {stored['sparsity']:.1%} sparse, {size(stored['bytes'])}{then}")
 
 
-def list_models(url: Url = DEFAULT_URL, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+def list_models(url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
     """List the server's models and their versions."""
     with connect(url, api_key) as client:
         models = client.models()
@@ -88,7 +62,7 @@ def download(
         ),
     ] = None,
     version: Version = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
@@ -114,7 +88,7 @@ def download(
 def delete(
     name: Name,
     version: Annotated[int | None, Option(help="Delete only this version.")] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:

@@ -21,6 +21,10 @@ def say(text: str) -> None:
     typer.echo(printable(text))
 
 
+def warn(text: str) -> None:
+    typer.echo(f"warning: {printable(text)}", err=True)
+
+
 def print_json(value: Any) -> None:
     typer.echo(json.dumps(value))
 
@@ -70,3 +74,7 @@ def size(count: int) -> str:
     from rich.filesize import decimal
 
     return decimal(count)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

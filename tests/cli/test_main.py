@@ -24,6 +24,13 @@ def test_no_arguments_lists_the_commands(cli):
     assert set(COMMANDS.split()) <= set(cli("").out.split())
 
 
+@pytest.mark.parametrize("command", ["", *COMMANDS.split()])
+def test_h_is_help(cli, command):
+    result = cli(f"{command} -h")
+    assert result.out.startswith(f"Usage: sparse8 {command}")
+    assert result == cli(f"{command} --help")
+
+
 def test_version(cli):
     assert cli("--version").out == f"sparse8 {version('sparse8')}\n"
 

@@ -82,14 +82,14 @@ def test_download_replaces_only_a_file_that_was_named(cli, name):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("infer nobody x.npy -o y.npy", "nobody"),
-        ("infer NAME x.npy -o y.npy --input-scale 1", "input_zero_point"),
+        ("infer nobody x.npy -o y.npy", "'nobody'; `sparse8 list` shows them"),
+        ("infer NAME x.npy -o y.npy --input-scale 1", "--input-zero-point"),
         ("infer NAME x.npy -o x.npy", "also an input"),
-        ("infer NAME layer.safetensors", "as numpy.save writes it"),
+        ("infer NAME layer.safetensors", "it must be a .npy, a .npz, or a CSV"),
         ("download nobody -o y.json", "nobody"),
         ("upload NAME x.npy", "has the extension '.npy'"),
-        ("upload NAME layer.safetensors --layer absent", "absent"),
-        ("delete NAME --version 0", "version is 0"),
+        ("upload NAME layer.safetensors --layer absent", "--layer is 'absent'"),
+        ("delete NAME --version 0", "--version is 0"),
         ("list --url localhost", "it must be like http://"),
     ],
 )
@@ -109,7 +109,8 @@ def test_a_server_that_is_down(cli):
 def test_the_key_comes_from_a_flag_or_a_variable(cli, monkeypatch):
     with running_server("--api-key", "secret") as server:
         listing = f"list --json --url {server.url}"
-        assert "key" in cli(listing).error
+        assert "needs a key; give it in SPARSE8_API_KEY or --api-key" in cli(listing).error
+        assert "--api-key is not one of" in cli(f"{listing} --api-key wrong").error
         # The server refuses before it reads the body, and its answer must still arrive.
         Path("large.json").write_bytes(bytes(30_000_000))
         assert "key" in cli(f"upload a large.json --url {server.url}").error
