@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sparse8.runtime.files import save as save
     from sparse8.runtime.layer import SparseLinear as SparseLinear
     from sparse8.runtime.model import Model as Model
+    from sparse8.runtime.network.engine import Network as Network
     from sparse8.runtime.quantization import choose_qparams as choose_qparams
     from sparse8.runtime.quantization import dequantize as dequantize
     from sparse8.runtime.quantization import min_max as min_max
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "CsrMatrix": "runtime.csr",
     "Model": "runtime.model",
+    "Network": "runtime.network.engine",
     "Sparse8Error": "errors",
     "Sparse8Warning": "advice",
     "SparseLinear": "runtime.layer",

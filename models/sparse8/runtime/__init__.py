@@ -2,15 +2,23 @@
 
 from sparse8.kernels import ISA, warm_up
 from sparse8.kernels.threads import set_num_threads, usable_cores
+from sparse8.runtime.comparison import Comparison, compare, sample_inputs
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.model import Model
+from sparse8.runtime.network.engine import Network, NetworkPlan, StepTime
 from sparse8.runtime.plans import Plan
 
 __all__ = [
+    "Comparison",
     "Model",
+    "Network",
+    "NetworkPlan",
     "Plan",
     "SparseLinear",
+    "StepTime",
+    "compare",
     "cpu_path",
+    "sample_inputs",
     "set_num_threads",
     "usable_cores",
     "warm_up",

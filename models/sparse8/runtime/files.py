@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from sparse8 import formats
 from sparse8.errors import ParameterError, shown
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.model import Model
+from sparse8.runtime.network.engine import Network
 from sparse8.spec.state import LayerState
 
 
@@ -22,10 +24,17 @@ def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Mode
     return Model([SparseLinear.from_state(state) for state in states])
 
 
-def save(model: Model | SparseLinear, path: str | PathLike[str]) -> None:
-    """Write a model or a layer as `.safetensors`, `.json` or `.qcir`."""
+def save(model: Model | Network | SparseLinear, path: str | PathLike[str]) -> None:
+    """Write a model, a network or a layer, in the format that the extension names."""
+    formats.write_file(definition(model), path)
+
+
+def definition(model: Model | Network | SparseLinear) -> Any:
+    if isinstance(model, Network):
+        return model.to_state()
     if not isinstance(model, Model | SparseLinear):
-        raise ParameterError(f"model is {shown(model)}; it must be a Model or a SparseLinear")
+        raise ParameterError(
+            f"model is {shown(model)}; it must be a Model, a Network or a SparseLinear"
+        )
     layers = model.layers if isinstance(model, Model) else [model]
-    states = [LayerState.parse(layer.to_state()) for layer in layers]
-    formats.write_file(states, path)
+    return [LayerState.parse(layer.to_state()) for layer in layers]

@@ -1,0 +1,115 @@
+"""Checks the shapes of attention's operands, and describes them to its kernel."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from sparse8.kernels.compiler.memory import CACHE_LINE
+from sparse8.kernels.operators import attention, share
+from sparse8.kernels.operators.attention import SPARE_ROWS, TILE, AttentionJob
+from sparse8.kernels.threads import TEAM
+from sparse8.spec.values import Array
+
+#: An array's shape and strides.
+Form = tuple[tuple[int, ...], tuple[int, ...]]
+_SECONDS_A_VECTOR_PRODUCT = 0.4e-9
+_FLOAT_BYTES = 4
+_SET_BY_EACH_CALL = (
+    *("claimed_heads", "claimed_scratch", "scale"),
+    *("queries", "keys", "values", "kept", "bias", "out", "scratch"),
+)
+
+
+class Heads:
+    """Attention over operands of fixed forms. Make one with `heads_of`."""
+
+    def __init__(
+        self, scores: tuple[int, ...], features: tuple[int, int], strides: Array, **masks: int
+    ) -> None:
+        batches, heads, queries, keys = scores
+        self._strides = strides
+        self._out_shape = batches, queries, heads, features[1]
+        self._count = batches * heads
+        scratch_floats = (keys + max(keys, *features) + 2 * SPARE_ROWS) * TILE
+        self._scratch_bytes = _FLOAT_BYTES * scratch_floats
+        self._template = AttentionJob.new(
+            batches=batches,
+            heads=heads,
+            query_count=queries,
+            key_count=keys,
+            key_features=features[0],
+            value_features=features[1],
+            scratch_floats=scratch_floats,
+            strides=strides,
+            **masks,
+            **dict.fromkeys(_SET_BY_EACH_CALL, 0),
+        ).view(np.int64)
+        #: Roughly, on one thread.
+        tiles = self._count * -(-queries // TILE)
+        self.seconds = tiles * keys * sum(features) * _SECONDS_A_VECTOR_PRODUCT
+        self.nbytes = _FLOAT_BYTES * self._count * queries * features[1] + self._scratch_bytes
+
+    def attend(
+        self, scale: float, queries: Array, keys: Array, values: Array, kept: Array, bias: Array
+    ) -> Array | None:
+        """`[batch, head, query, feature]`, or None if it is not finite.
+
+        It is a view in which each query's heads lie together, as the next layer wants them.
+        """
+        threads = min(self._count, TEAM.worth(self.seconds))
+        job, out = self._template.copy(), np.empty(self._out_shape, np.float32)
+        scratch = np.empty(threads * self._scratch_bytes + CACHE_LINE, np.uint8)
+        describe = attention.describe_attention.call
+        describe(job, scale, queries, keys, values, kept, bias, out, scratch)
+        return None if share(attention.attend, job, threads) else out.transpose(0, 2, 1, 3)
+
+
+@lru_cache(maxsize=256)
+def heads_of(
+    queries: Form, keys: Form, values: Form, kept: Form | None, bias: Form | None, fill: int
+) -> Heads | None:
+    """None unless the kernel can take these operands. `keys` are `[..., feature, key]`.
+
+    All have elements of four bytes. `fill` has the bits of the score that is not kept.
+    """
+    rank = len(queries[0])
+    if not 2 <= rank <= 4 or len(keys[0]) < 2 or len(values[0]) < 2:
+        return None
+    batches, heads, query_count, key_features = _four(queries[0], 1)
+    key_count, value_features = keys[0][-1], values[0][-1]
+    scores = batches, heads, query_count, key_count
+    if (keys[0][-2], values[0][-2]) != (key_features, key_count):
+        return None
+    if 0 in (*scores, key_features, value_features):
+        return None
+
+    operands = {
+        attention.QUERIES: (queries, (query_count, key_features)),
+        attention.KEYS: (keys, (key_features, key_count)),
+        attention.VALUES: (values, (key_count, value_features)),
+        attention.KEPT: (kept, (query_count, key_count)),
+        attention.BIAS: (bias, (query_count, key_count)),
+    }
+    table = np.zeros((len(operands), 4), np.int64)
+    for row, (form, matrix) in operands.items():
+        if form is None:
+            continue
+        strides = _broadcast(form, (batches, heads, *matrix)) if len(form[0]) <= rank else None
+        read_as_vectors = row not in (attention.KEYS, attention.VALUES) and matrix[1] > 1
+        if strides is None or (read_as_vectors and strides[3] != 1):
+            return None
+        table[row] = strides
+    masks = {"has_kept": kept is not None, "has_bias": bias is not None, "fill": fill}
+    return Heads(scores, (key_features, value_features), table, **masks)
+
+
+def _broadcast(form: Form, shape: tuple[int, ...]) -> list[int] | None:
+    """The strides, in elements, that give an array this shape."""
+    axes = list(zip(_four(form[0], 1), _four(form[1], 0), shape, strict=True))
+    if any(size not in (1, wanted) or stride % _FLOAT_BYTES for size, stride, wanted in axes):
+        return None
+    return [0 if size == 1 else stride // _FLOAT_BYTES for size, stride, _ in axes]
+
+
+def _four(numbers: tuple[int, ...], filler: int) -> tuple[int, ...]:
+    return (filler,) * (4 - len(numbers)) + numbers

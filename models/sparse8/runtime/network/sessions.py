@@ -1,0 +1,128 @@
+"""All of our use of ONNX Runtime."""
+
+import math
+import os
+import re
+import threading
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import onnx
+
+from sparse8.errors import StateError, TensorError
+from sparse8.runtime.network.limits import Allowance, MemoryLimitError, Watchdog
+from sparse8.spec.values import Array
+
+_FATAL_ONLY = 4
+_EXTEND_AS_REQUESTED = 1
+_OUT_OF_MEMORY = re.compile(
+    "Available memory of|Failed to allocate memory|bad_alloc|Integer overflow|size overflow"
+)
+#: Status codes, and places in ONNX Runtime's source.
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)? ")
+_MAX_REASON = 500
+_WATCHDOG = Watchdog()
+#: A session takes the arena that was registered last.
+_REGISTERING = threading.Lock()
+
+
+@cache
+def onnx_runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def session_options(threads: int) -> Any:
+    options = onnx_runtime().SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # Its threads would go on spinning while ours work.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def reason(error: Exception) -> str:
+    """What ONNX Runtime said, as one printable line: it quotes names from the graph."""
+    text = " ".join(_NOISE.sub("", str(error)[: 4 * _MAX_REASON]).split())
+    return "".join(each if each.isprintable() else "?" for each in text[:_MAX_REASON])
+
+
+class Session:
+    """A model that ONNX Runtime has loaded. Its tensors together take at most `max_bytes`.
+
+    `external` has the values of the model's external initializers.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        external: Mapping[str, Array],
+        max_bytes: float,
+        threads: int = 1,
+        optimize: bool = True,
+    ) -> None:
+        ort = onnx_runtime()
+        self.threads, self._is_limited = threads, max_bytes < math.inf
+        options = session_options(threads)
+        # Patterns are kept for every shape that was ever seen.
+        options.enable_mem_pattern = False
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._values = [ort.OrtValue.ortvalue_from_numpy(array) for array in external.values()]
+        options.add_external_initializers(list(external), self._values)
+        with _REGISTERING:
+            if self._is_limited:
+                _register_arena(int(max_bytes))
+                options.add_session_config_entry("session.use_env_allocators", "1")
+            else:
+                # An arena would keep the memory of its largest call for good.
+                options.enable_cpu_mem_arena = False
+            try:
+                self._session = ort.InferenceSession(
+                    model.SerializeToString(),
+                    options,
+                    ["CPUExecutionProvider"],
+                    # It knows no limit, so `dataflow` folds constants instead.
+                    disabled_optimizers={"ConstantFolding"},
+                    enable_fallback=False,
+                    read_config_from_model=False,
+                )
+            except Exception as error:  # its errors have no base class of their own
+                if _OUT_OF_MEMORY.search(str(error)):
+                    raise MemoryLimitError(max_bytes) from None
+                raise StateError(f"ONNX Runtime cannot run the graph: {reason(error)}") from None
+        self._names = [output.name for output in model.graph.output]
+
+    @property
+    def outputs(self) -> list[Any]:
+        """The name, type and shape of each."""
+        return list(self._session.get_outputs())
+
+    def run(self, inputs: Mapping[str, Any], allowance: Allowance) -> list[Any]:
+        options = onnx_runtime().RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        if self._is_limited:
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        timed = allowance.deadline < math.inf
+        try:
+            with _WATCHDOG.watching(options, allowance.deadline) if timed else nullcontext():
+                return list(self._session.run(self._names, inputs, options))
+        except Exception as error:
+            allowance.require(0)
+            if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+                raise MemoryLimitError(allowance.max_bytes) from None
+            raise TensorError(reason(error)) from None
+
+
+def _register_arena(max_bytes: int) -> None:
+    ort = onnx_runtime()
+    kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    ort.create_and_register_allocator(
+        ort.OrtMemoryInfo("Cpu", kind, 0, ort.OrtMemType.DEFAULT),
+        ort.OrtArenaCfg({"max_mem": max_bytes, "arena_extend_strategy": _EXTEND_AS_REQUESTED}),
+    )
