@@ -60,7 +60,7 @@ def convert(
 
     check_output(target, source)
     source_format, target_format = formats.format_of(source), formats.format_of(target)
-    states = formats.read(source.read_bytes(), source_format, layer)
+    states = formats.scan(source.read_bytes(), source_format).pick(layer, formats.DEFAULT_LIMITS)
     data = formats.write(states, target_format)
     write_atomically(target, data)
     count = f"{len(states)} layer{'s' * (len(states) > 1)}"

@@ -99,7 +99,7 @@ def test_a_name_from_the_file_stays_text(cli):
         ("--sparsity 0.5 --max-error 0.1", "give only one"),
         ("--block 4", "such as 1x4"),
         ("--plot curves.doc", "must end in .png"),
-        ("-o out.onnx", "must be one of json, safetensors, qcir"),
+        ("-o out.pt", "must be one of json, safetensors, qcir"),
         ("-o absent/out.json", "directory that does not exist"),
         ("-o model.safetensors", "also an input"),
         ("-o link.safetensors", "also an input"),

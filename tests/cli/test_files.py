@@ -9,7 +9,7 @@ import pytest
 
 import sparse8
 from sparse8 import formats
-from tests.formats.samples import CHAIN, FIXTURES, same_layers
+from tests.formats.samples import FIXTURES, same_layers
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def test_names_stay_text_and_a_layer_that_cannot_run_is_explained(cli):
     first.name, second.name = "[red]\x1b[2J", "turned\n"
     second.attribute.append(onnx.helper.make_attribute("transA", 1))
     onnx.save(model, "mlp.onnx")
-    row, refusal = lines(cli("inspect mlp.onnx"))[2:]
+    row, refusal = lines(cli("inspect mlp.onnx"))[2:4]
     assert row.startswith(r"[red]\x1b[2J 16 x 16")
     assert refusal.startswith(r"Can't run layer 'turned\n': transA is 1")
 
@@ -52,10 +52,11 @@ def test_the_plot_shows_where_the_blocks_are(cli):
 
 @pytest.mark.parametrize("format", formats.WRITABLE)
 def test_convert(cli, format):
+    chain = formats.read(Path("mlp.onnx").read_bytes(), "onnx")
     assert lines(cli(f"convert mlp.onnx out.{format}"))[0].startswith("Wrote 2 layers")
-    assert same_layers(formats.read(Path(f"out.{format}").read_bytes(), format), CHAIN)
+    assert same_layers(formats.read(Path(f"out.{format}").read_bytes(), format), chain)
     assert cli(f"convert mlp.onnx out.{format} --layer fc1").status == 0
-    assert same_layers(formats.read(Path(f"out.{format}").read_bytes(), format), CHAIN[1:])
+    assert same_layers(formats.read(Path(f"out.{format}").read_bytes(), format), chain[1:])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from sparse8 import formats
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 #: Two static 16x16 layers, with a ReLU between them.
-CHAIN = formats.read((FIXTURES / "onnx/qdq.onnx").read_bytes(), "onnx")
+CHAIN = formats.read((FIXTURES / "version_1.safetensors").read_bytes(), "safetensors")
 
 
 def same_layers(first, second):

@@ -70,26 +70,28 @@ def test_the_last_pair_is_the_output_pair():
         (sixteen_bit_input, "16-bit"),
         (scales_along_the_input, "scales along the input axis"),
         (block_wise_scales, "block-wise scales"),
-        (short_weight, "'w0_quantized' is damaged"),
     ],
 )
 def test_a_layer_that_cannot_run_is_named_and_blocks_no_other(change, message):
     change(model := load())
     with pytest.raises(Sparse8Error, match=f"layer 'fc0': .*{message}"):
+        read(model, ["fc0"])
+    assert len(read(model, ["fc1"])) == 1
+    network = read(model)
+    assert list(network.layers) == ["fc1"]
+    assert message in network.left_out["fc0"]
+
+
+def test_a_damaged_weight_is_named():
+    short_weight(model := load())
+    with pytest.raises(Sparse8Error, match="'w0_quantized' is damaged"):
         read(model)
     assert len(read(model, ["fc1"])) == 1
 
 
-def test_external_data_is_not_followed(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    onnx.save(load(), "model.onnx", save_as_external_data=True, size_threshold=0)
-    with pytest.raises(Sparse8Error, match="external data"):
-        formats.read((tmp_path / "model.onnx").read_bytes(), "onnx")
-
-
-@pytest.mark.parametrize("layers", [None, ["fc0_quant", "fc1_quant"]])
-def test_an_operator_is_never_skipped(layers):
+def test_an_operator_is_never_skipped():
     model = load("dynamic")
     reader_of(model, "y0").op_type = "Tanh"
     with pytest.raises(Sparse8Error, match="Tanh"):
-        read(model, layers)
+        read(model, ["fc0_quant", "fc1_quant"])
+    assert [node.op_type for node in read(model).model.graph.node] == ["Linear", "Tanh", "Linear"]

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sparse8.advice import advising as advising
 from sparse8.errors import FormatError, ParameterError
@@ -14,24 +16,32 @@ from sparse8.formats.data import read_inputs as read_inputs
 from sparse8.formats.data import write_data as write_data
 from sparse8.formats.float_tensors import read_tensors as read_tensors
 from sparse8.formats.limits import DEFAULT_LIMITS as DEFAULT_LIMITS
+from sparse8.formats.limits import NO_LIMITS as NO_LIMITS
 from sparse8.formats.limits import Limits as Limits
 from sparse8.formats.npy import read_array as read_array
+from sparse8.formats.safetensors import read_back as read_back
 from sparse8.formats.table import FORMATS as FORMATS
 from sparse8.formats.table import READABLE as READABLE
 from sparse8.formats.table import WRITABLE as WRITABLE
 from sparse8.formats.table import format_of as format_of
-from sparse8.formats.trusted import read_back as read_back
 from sparse8.spec import values
 from sparse8.spec.state import LayerState, check_chain
 
+if TYPE_CHECKING:
+    from sparse8.spec.network import NetworkState
 
-def scan(data: bytes, format: str, limits: Limits = DEFAULT_LIMITS) -> Contents:
-    """List a file's layers."""
+
+def scan(
+    data: bytes, format: str, limits: Limits = DEFAULT_LIMITS, folder: Path | None = None
+) -> Contents:
+    """List a file's layers. Files that it refers to are read only from inside `folder`."""
     values.choice(format, "format", READABLE, ParameterError)
     if not data:
         raise FormatError(f"the file is empty; it must hold a model in the {format} format")
+    row = FORMATS[format]
+    beside = {"folder": folder} if row.refers_to_files else {}
     try:
-        contents: Contents = FORMATS[format].load().scan(data, limits)
+        contents: Contents = row.load().scan(data, limits, **beside)
     except FormatError as error:
         likely = _likely_format(data)
         if likely in (None, format):
@@ -43,22 +53,30 @@ def scan(data: bytes, format: str, limits: Limits = DEFAULT_LIMITS) -> Contents:
 
 
 def read(
-    data: bytes, format: str, layers: Sequence[str] | None = None, limits: Limits = DEFAULT_LIMITS
-) -> list[LayerState]:
-    """A file's model, or the named layers of it, as a checked chain. Arrays may view `data`."""
-    return scan(data, format, limits).pick(layers, limits)
+    data: bytes,
+    format: str,
+    layers: Sequence[str] | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+    folder: Path | None = None,
+) -> "list[LayerState] | NetworkState":
+    """A file's chain or network, or the named layers of it as a chain. Arrays may view `data`."""
+    return scan(data, format, limits, folder).read(layers, limits)
 
 
-def write(states: Sequence[LayerState], format: str) -> bytes:
+def write(model: "Sequence[LayerState] | NetworkState", format: str) -> bytes:
     values.choice(format, "format", WRITABLE, ParameterError)
-    check_chain(states)
-    data: bytes = FORMATS[format].load().write(states)
+    if isinstance(model, Sequence):
+        check_chain(model)
+    elif not FORMATS[format].holds_networks:
+        able = " or ".join(name for name, row in FORMATS.items() if row.holds_networks)
+        raise FormatError(f"{format} holds only chains; a network must be written as {able}")
+    data: bytes = FORMATS[format].load().write(model)
     return data
 
 
-def write_file(states: Sequence[LayerState], path: str | PathLike[str]) -> None:
+def write_file(model: "Sequence[LayerState] | NetworkState", path: str | PathLike[str]) -> None:
     """Replace the file all at once, in the format that its extension names."""
-    write_atomically(path, write(states, format_of(path)))
+    write_atomically(path, write(model, format_of(path)))
 
 
 def _likely_format(data: bytes) -> str | None:

@@ -5,13 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sparse8.advice import layer_option, warn
 from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
 from sparse8.formats.limits import Limits
 from sparse8.spec.activations import ACTIVATIONS, NONE
 from sparse8.spec.state import LayerState, check_chain
+
+if TYPE_CHECKING:
+    from sparse8.spec.network import NetworkState
 
 COMPRESS_HINT = "prune and quantize float weights with `sparse8 compress`"
 _MOST_LISTED = 200
@@ -45,6 +48,8 @@ class Contents:
     entries: Mapping[str, Entry]
     obstacle: str | None = None
     """Why the entries, in order, are not the whole model; None if they are."""
+    network: "Callable[[], NetworkState] | None" = None
+    """Gives the whole model, where that is a network."""
 
     @classmethod
     def of_chain(cls, layers: Sequence[Any], limits: Limits) -> "Contents":
@@ -53,6 +58,12 @@ class Contents:
         if not layers:
             check_chain(layers)
         return cls({str(index): Entry.of_fields(layer) for index, layer in enumerate(layers)})
+
+    def read(
+        self, names: Sequence[str] | None, limits: Limits
+    ) -> "list[LayerState] | NetworkState":
+        """The named layers as a chain, or the whole model."""
+        return self.network() if names is None and self.network else self.pick(names, limits)
 
     def pick(self, names: Sequence[str] | None, limits: Limits) -> list[LayerState]:
         """The named layers in that order, or the whole model, as a checked chain."""

@@ -1,47 +1,18 @@
-"""From a graph of operators to layers: what the ONNX and QCIR readers share."""
+"""From a graph of operators to a chain of layers: what the ONNX and QCIR readers share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Literal
-
-import numpy as np
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.contents import COMPRESS_HINT, Contents, Entry, cannot_chain
-from sparse8.formats.weights import Weights, pair_fields
+from sparse8.formats.folding import can_follow, check_takes, fold, is_harmless
+from sparse8.formats.operators import Operator
 from sparse8.spec.parameters import Pair
 from sparse8.spec.state import LayerState
-from sparse8.spec.values import Array
 
-Role = Literal["linear", "bias", "relu", "gelu", "recode", "identity", "enter", "other"]
-"""`recode` quantizes or dequantizes a layer's output; `enter` quantizes the next one's input."""
 _GLUE = ("recode", "identity", "enter")
-
-
-def nothing() -> None:
-    return None
-
-
-@dataclass(eq=False)
-class Operator:
-    """An operator. Its constants are read by the callables, and only if its layer is picked."""
-
-    role: Role
-    name: str
-    operator: str
-    inputs: Sequence[str]
-    outputs: Sequence[str]
-    takes: Callable[[], Pair | None] = nothing
-    gives: Callable[[], Pair | None] = nothing
-    weights: Callable[[], Weights] | None = None
-    bias: Callable[[], Array] | None = None
-    shape: tuple[int, ...] = ()
-
-    @property
-    def label(self) -> str:
-        return f"the operator {shown(self.operator)} (node {shown(self.name)})"
+_LONGEST_TAIL = 64
 
 
 class Graph:
@@ -50,12 +21,12 @@ class Graph:
         steps: Sequence[Operator],
         inputs: Sequence[str],
         outputs: Sequence[str],
-        folds_relu: bool,
+        pairs_clip: bool,
     ) -> None:
-        """With `folds_relu`, an output pair that has no negative values stands for a ReLU."""
-        self._inputs, self._outputs, self._folds_relu = inputs, set(outputs), folds_relu
+        """With `pairs_clip`, any pair may stand for a ReLU or a Clip that was folded into it."""
+        self._inputs, self._outputs, self._pairs_clip = inputs, set(outputs), pairs_clip
         self._users: dict[str, list[Operator]] = defaultdict(list)
-        self._layers: dict[str, Operator] = {}
+        self.layers: dict[str, Operator] = {}
         made = set(inputs)
         for step in steps:
             for tensor in step.inputs:
@@ -68,109 +39,144 @@ class Graph:
             if step.role != "other" and not (len(step.outputs) == 1 and step.outputs[0]):
                 raise FormatError(f"{step.label} must have one output")
             if step.role == "linear":
-                name = step.name or str(len(self._layers))
-                while name in self._layers:
-                    name += f"_{len(self._layers)}"
-                self._layers[name] = step
+                name = step.name or str(len(self.layers))
+                while name in self.layers:
+                    name += f"_{len(self.layers)}"
+                self.layers[name] = step
 
     def contents(self) -> Contents:
-        if not self._layers:
+        if not self.layers:
             raise FormatError(f"the graph holds no quantized linear layer; {COMPRESS_HINT}")
-        order, obstacle = self._chain()
-        names = {step: name for name, step in self._layers.items()}
-        entries = {
-            names[step]: Entry(
-                step.shape,
-                partial(self._decode, step, gelu=not obstacle),
-                partial(self._decode_before, step) if obstacle else None,
-            )
-            for step in (names if obstacle else order)
-        }
-        return Contents(entries, obstacle)
+        try:
+            chain = self._chain()
+        except FormatError as obstacle:
+            entries = {
+                name: Entry(
+                    step.shape,
+                    partial(self._decode, step, gelu=False),
+                    partial(self._decode_before, step),
+                )
+                for name, step in self.layers.items()
+            }
+            return Contents(entries, str(obstacle))
+        names = {step: name for name, step in self.layers.items()}
+        return Contents(
+            {
+                names[step]: Entry(step.shape, partial(self._decode, step, gelu=True, ahead=ahead))
+                for step, ahead in chain.items()
+            }
+        )
+
+    def followers(self, layer: Operator) -> Iterator[Operator]:
+        """The steps after a layer, for as long as each is the only user of the one before."""
+        step = self._next(layer.outputs[0])
+        for _ in range(_LONGEST_TAIL):
+            if step is None or step.role in ("linear", "other"):
+                return
+            yield step
+            step = self._next(step.outputs[0])
 
     def _next(self, tensor: str) -> Operator | None:
         users = self._users.get(tensor, ())
         return users[0] if len(users) == 1 and tensor not in self._outputs else None
 
+    def _feeds_layer(self, step: Operator) -> bool:
+        after = self._next(step.outputs[0])
+        return after is not None and after.role == "linear"
+
     def _tail(self, layer: Operator, gelu: bool = True) -> list[Operator]:
         """The layer, and the steps after it that fold into it."""
-        tail, allowed = [layer], {"recode", "identity", "relu"}
-        allowed |= {"gelu"} if gelu else set()
-        allowed |= set() if layer.bias else {"bias"}
-        while (step := self._next(tail[-1].outputs[0])) and step.role in allowed:
+        tail = [layer]
+        for step in self.followers(layer):
+            if step.role == "enter":
+                # A chain hands on an output pair, so a later pair must take its place.
+                if self._feeds_layer(step) and not any(each.role == "recode" for each in tail):
+                    break
+            elif not can_follow(tail, step) or (step.role == "gelu" and not gelu):
+                break
             tail.append(step)
-            if step.role not in _GLUE:
-                allowed -= {"bias"} if step.role == "bias" else {"bias", "relu", "gelu"}
         return tail
 
-    def _chain(self) -> tuple[list[Operator], str | None]:
-        """The layers in running order, or why the graph is not a plain chain."""
+    def _chain(self) -> dict[Operator, Pair | None]:
+        """The layers in running order, each with the pair just ahead of it. Raises the obstacle."""
         if len(self._inputs) != 1 or len(self._outputs) != 1:
             counts = f"{len(self._inputs)} inputs and {len(self._outputs)} outputs"
-            return [], f"the graph has {counts}, so it is not a plain chain"
-        order, tensor = [], self._inputs[0]
+            raise FormatError(f"the graph has {counts}, so it is not a plain chain")
+        chain: dict[Operator, Pair | None] = {}
+        ahead: list[Operator] = []
+        tensor = self._inputs[0]
         while tensor not in self._outputs:
             step = self._next(tensor)
             if step is None:
                 users = ", ".join(user.label for user in self._users.get(tensor, [])[:3])
-                return (
-                    [],
-                    f"the graph is not a plain chain: {shown(tensor)} feeds {users or 'nothing'}",
+                raise FormatError(
+                    f"the graph is not a plain chain: {shown(tensor)} feeds {users or 'nothing'}"
                 )
             if step.role == "linear":
-                order.append(step)
+                chain[step], ahead = _pair_ahead(ahead, step), []
                 step = self._tail(step)[-1]
             elif step.role not in _GLUE:
-                return [], f"the graph has {step.label}, which sparse8 can't run there"
+                raise FormatError(f"the graph has {step.label}, which a chain can't run there")
+            elif step.role != "identity":
+                ahead.append(step)
             tensor = step.outputs[0]
-        return order, None if len(order) == len(self._layers) else "some layers feed no output"
+        if ahead:
+            raise FormatError(f"the graph has {ahead[0].label}, which a chain can't run there")
+        if len(chain) != len(self.layers):
+            raise FormatError("some layers feed no output")
+        return chain
 
     def _decode_before(self, layer: Operator, following: str, is_stated: bool) -> LayerState:
         """If the layer feeds `following`, all that lies between must be run or refused."""
-        target = self._layers.get(following)
-        pending: list[tuple[Operator, Operator | None]] = [(self._tail(layer)[-1], None)]
-        seen, feeds = set(), False
+        target, tail = self.layers.get(following), self._tail(layer)
+        pending: list[tuple[Operator, tuple[Operator, ...]]] = [(tail[-1], ())]
+        seen, route = set(), None
         while pending:
-            step, blocker = pending.pop()
+            step, passed = pending.pop()
             for user in (user for tensor in step.outputs for user in self._users.get(tensor, ())):
                 if user is target:
-                    if blocker and not is_stated:
-                        raise cannot_chain(following, blocker.label)
-                    feeds = True
+                    route = max(route or (), passed, key=len)
                 elif user.role != "linear" and user not in seen:
                     seen.add(user)
-                    pending.append((user, blocker or (None if user.role in _GLUE else user)))
-        return self._decode(layer, gelu=feeds)
+                    pending.append((user, (*passed, user)[:_LONGEST_TAIL]))
+        state = self._decode(layer, gelu=route is not None)
+        if target and route and not is_stated:
+            kept = state.defaults.pair("output") or target.takes()
+            for step in route:
+                pair = step.gives() if step.role in _GLUE else None
+                if step.role not in _GLUE or (pair and not (kept and is_harmless(pair, kept))):
+                    raise cannot_chain(following, step.label)
+        return state
 
-    def _decode(self, layer: Operator, gelu: bool) -> LayerState:
-        assert layer.weights
-        weights = layer.weights()
+    def _decode(self, layer: Operator, gelu: bool, ahead: Pair | None = None) -> LayerState:
         tail = self._tail(layer, gelu)
-        bias = output = current = None
-        fields: dict[str, Any] = pair_fields("input", layer.takes())
-        for step in tail:
-            if step.role == "identity":
-                continue
-            if step is not layer:
-                _check_takes(step, current)
-            if step.bias:
-                bias = step.bias()
-            if step.role in ("relu", "gelu"):
-                fields["activation"] = step.role
-            current = step.gives()
-            output = current or (None if step.role in ("bias", "gelu") else output)
-        if current and (after := self._next(tail[-1].outputs[0])) and after.role == "linear":
-            _check_takes(after, current)
-        if self._folds_relu and output and output[1] == 0:
-            fields.setdefault("activation", "relu")
-        if bias is not None:
-            # A view, since an empty weight may claim any number of rows.
-            bias = np.broadcast_to(bias, len(weights.matrix)) if bias.size == 1 else bias
-        return weights.to_state(bias, **fields, **pair_fields("output", output))
+        last = next(step for step in reversed(tail) if step.role != "identity")
+        written, after = last.gives(), self._next(tail[-1].outputs[0])
+        feeds_layer = self._feeds_layer(tail[-1])
+        if written and after and feeds_layer:
+            check_takes(after, written)
+        ends_in_floats = not (written or feeds_layer)
+        return fold(tail, layer.takes() or ahead, self._pairs_clip or ends_in_floats)
 
 
-def _check_takes(step: Operator, written: Pair | None) -> None:
-    if (read := step.takes()) != written:
-        raise FormatError(
-            f"{step.label} reads its input with the pair {read}; it must be {written}, as written"
-        )
+def _pair_ahead(steps: Sequence[Operator], layer: Operator) -> Pair | None:
+    """The one pair that stands for these steps, which quantize and dequantize a layer's input."""
+    if not steps:
+        return None
+    pairs = [(steps[0], arriving)] if (arriving := steps[0].takes()) else []
+    written = arriving
+    for step in steps:
+        check_takes(step, written)
+        if written := step.gives():
+            pairs.append((step, written))
+    if written:
+        check_takes(layer, written)
+    kept = layer.takes() or (pairs[-1][1] if pairs else None)
+    for step, pair in pairs:
+        # The numbers of an 8-bit input mean nothing under another pair.
+        if kept and pair != kept and (arriving or not is_harmless(pair, kept)):
+            raise FormatError(
+                f"the graph has {step.label} with the pair {pair} ahead of a layer whose input "
+                f"pair is {kept}, and a chain can't run both"
+            )
+    return kept

@@ -14,6 +14,9 @@ class Format(NamedTuple):
     extensions: tuple[str, ...]
     module: str
     writable: bool
+    holds_networks: bool = False
+    refers_to_files: bool = False
+    """Whether `scan` takes the folder that the file's other files are in."""
 
     def load(self) -> ModuleType:
         """Imported on first use, since some bring a large library with them."""
@@ -22,10 +25,14 @@ class Format(NamedTuple):
 
 _ROWS = (
     Format("json", (".json",), "sparse8.formats.json", True),
-    Format("safetensors", (".safetensors",), "sparse8.formats.safetensors", True),
+    Format(
+        "safetensors", (".safetensors",), "sparse8.formats.safetensors", True, holds_networks=True
+    ),
     Format("pytorch", (".pt", ".pth", ".ckpt", ".pth.tar"), "sparse8.formats.pytorch", False),
-    Format("onnx", (".onnx",), "sparse8.formats.onnx", False),
     Format("qcir", (".qcir",), "sparse8.formats.qcir", True),
+    Format(
+        "onnx", (".onnx",), "sparse8.formats.onnx", True, holds_networks=True, refers_to_files=True
+    ),
 )
 FORMATS = {row.name: row for row in _ROWS}
 READABLE = tuple(FORMATS)

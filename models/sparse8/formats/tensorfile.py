@@ -7,6 +7,7 @@ NumPy no bfloat16. Here tensors are views of the file, and writing makes one cop
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,7 @@ def read(data: memoryview) -> tuple[dict[str, Stored], dict[str, Any]]:
         raise FormatError("the safetensors header and its metadata must be JSON objects")
     body = data[_PREFIX + length :]
     tensors = {name: _locate(name, entry, body) for name, entry in header.items()}
+    _check_apart(header)
     used = sum(len(tensor.data) for tensor in tensors.values())
     if used != len(body):
         raise FormatError(f"the file is damaged: its tensors cover {used} of {len(body)} bytes")
@@ -95,6 +97,16 @@ def _locate(name: str, entry: Any, body: memoryview) -> Stored:
         f"tensor {shown(name)} is described as {shown(entry)}; "
         "it must have a dtype, a shape and two data_offsets"
     )
+
+
+def _check_apart(header: Mapping[str, Any]) -> None:
+    spans = sorted((*entry["data_offsets"], name) for name, entry in header.items())
+    filled = [(start, end, name) for start, end, name in spans if start < end]
+    for (_, end, first), (start, _, second) in pairwise(filled):
+        if start < end:
+            raise FormatError(
+                f"the file is damaged: the tensors {shown(first)} and {shown(second)} overlap"
+            )
 
 
 def write(tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> bytes:

@@ -1,11 +1,12 @@
 """A dense quantized matrix as other formats keep it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from sparse8.errors import FormatError
+from sparse8.formats.zero_pattern import find_block
 from sparse8.spec import values
 from sparse8.spec.dense import state_from_dense
 from sparse8.spec.state import WEIGHT_OFFSET, LayerState
@@ -19,10 +20,12 @@ class Weights:
     zero_points: Any
     axis: int = 0
     """The axis that the scales run along, if there are several."""
+    finds_block: bool = False
+    """Whether the zeros choose the block. The one given is then for a matrix with few."""
 
     def transposed(self) -> "Weights":
         axis = {0: 1, -2: 1, 1: 0, -1: 0}.get(self.axis, self.axis)
-        return Weights(self.matrix.T, self.scales, self.zero_points, axis)
+        return replace(self, matrix=self.matrix.T, axis=axis)
 
     def to_state(self, bias: Any, block: Any = (1, 4), **defaults: Any) -> LayerState:
         """Find the zero blocks of an `[out, in]` matrix."""
@@ -39,6 +42,8 @@ class Weights:
             zero_points = _signed(
                 values.integers(zero_points, "zero_points", np.uint8, FormatError)
             )
+        if self.finds_block and matrix.size and np.size(zero_points) in (1, len(matrix)):
+            block = find_block(matrix, np.ravel(zero_points), block)
         return state_from_dense(matrix, self.scales, zero_points, bias, block, **defaults)
 
 

@@ -20,7 +20,7 @@ def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Mode
     If the file can't show what runs around them, a `Sparse8Warning` gives the chain as it will run.
     """
     format = formats.format_of(path)
-    states = formats.read(Path(path).read_bytes(), format, layers)
+    states = formats.scan(Path(path).read_bytes(), format).pick(layers, formats.DEFAULT_LIMITS)
     return Model([SparseLinear.from_state(state) for state in states])
 
 

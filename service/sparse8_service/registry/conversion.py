@@ -18,7 +18,7 @@ _NO_LIMITS = formats.Limits(
 def to_stored(
     data: bytes, format: str, layers: Sequence[str] | None, limits: formats.Limits
 ) -> bytes:
-    states = formats.read(data, format, layers, limits)
+    states = formats.scan(data, format, limits).pick(layers, limits)
     # A channel takes memory even if it is empty, and an empty one takes almost none of a file.
     channels = sum(state.out_features for state in states)
     if channels > 4 * limits.max_features:
@@ -30,7 +30,7 @@ def to_stored(
 
 
 def read_stored(stored: bytes) -> list[LayerState]:
-    return formats.read(stored, STORED_FORMAT, None, _NO_LIMITS)
+    return formats.scan(stored, STORED_FORMAT, _NO_LIMITS).pick(None, _NO_LIMITS)
 
 
 def from_stored(stored: bytes, format: str, name: str, version: int, max_dense_bytes: int) -> bytes:
@@ -39,9 +39,9 @@ def from_stored(stored: bytes, format: str, name: str, version: int, max_dense_b
     except Sparse8Error as error:
         raise DamagedModelError.of(name, version, error) from None
     dense = sum(state.out_features * state.in_features for state in states)
-    if format == "qcir" and dense > max_dense_bytes:
+    if format in ("qcir", "onnx") and dense > max_dense_bytes:
         raise LimitError(
-            f"qcir holds dense matrices, here of {dense} bytes; max_output_bytes allows at most "
-            f"{max_dense_bytes:d}, so ask for json or safetensors"
+            f"{format} holds dense matrices, here of {dense} bytes; max_output_bytes allows "
+            f"at most {max_dense_bytes:d}, so ask for json or safetensors"
         )
     return stored if format == STORED_FORMAT else formats.write(states, format)

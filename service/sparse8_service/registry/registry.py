@@ -4,6 +4,7 @@ import asyncio
 import re
 from contextlib import suppress
 from time import monotonic
+from typing import cast
 
 from sparse8 import formats
 from sparse8.errors import Sparse8Error, shown
@@ -75,7 +76,10 @@ class Registry:
         `stored` must come straight from `conversion.to_stored`, which has validated it.
         """
         (model, layers), published = await self._executors.writes.submit(
-            lambda: (_pack(formats.read_back(stored)), self._store.publish(name, stored))
+            lambda: (
+                _pack(cast("list[LayerState]", formats.read_back(stored))),
+                self._store.publish(name, stored),
+            )
         )
         self._keep(Resident(name, published.version, model, layers))
         with suppress(StoreError):

@@ -1,26 +1,87 @@
-"""ONNX graphs as ONNX Runtime's quantizer writes them: QDQ, QOperator and dynamic."""
+"""ONNX graphs with int8 linear layers, as chains and as networks."""
 
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
 from onnx import ModelProto
 
-from sparse8.errors import FormatError
-from sparse8.formats.contents import Contents
+from sparse8.errors import FormatError, LimitError, StateError, shown
+from sparse8.formats import json
+from sparse8.formats.contents import Contents, blaming
 from sparse8.formats.graph import Graph
 from sparse8.formats.limits import Limits
-from sparse8.formats.onnx.lowering import Lowering
+from sparse8.formats.onnx import document, export, vetting
+from sparse8.formats.onnx.constants import Constants
+from sparse8.formats.onnx.extraction import extract
+from sparse8.formats.onnx.lowering import lower
+from sparse8.formats.onnx.nodes import in_running_order
+from sparse8.formats.weights import pair_fields
+from sparse8.spec.network import NetworkState
+from sparse8.spec.state import LayerState
 
 
-def scan(data: bytes, limits: Limits) -> Contents:
-    try:
-        model = ModelProto.FromString(bytes(data))
-    except (DecodeError, UnicodeError) as cause:
-        raise FormatError(f"the file is truncated, damaged or not ONNX: {cause}") from None
-    if not model.HasField("graph"):
-        raise FormatError("the file is truncated or not ONNX: it has no graph")
-    lowering = Lowering(model.graph)
+def scan(data: bytes, limits: Limits, folder: Path | None = None) -> Contents:
+    model = document.parse(data, limits)
+    objection = vetting.objection(model) if limits.untrusted else None
+    model = document.flattened(model, limits)
+    nodes = in_running_order(model.graph.node)
+    constants = Constants(model.graph, nodes, limits, folder)
     # Older exporters list the weights among the inputs.
-    inputs = [
-        item.name for item in model.graph.input if item.name not in lowering.constants.tensors
-    ]
+    inputs = [item.name for item in model.graph.input if item.name not in constants.stored]
     outputs = [item.name for item in model.graph.output]
-    return Graph(lowering.steps(), inputs, outputs, folds_relu=True).contents()
+    # Our own files spell out every bound.
+    pairs_clip = model.producer_name != export.PRODUCER
+    graph = Graph(lower(nodes, outputs, constants), inputs, outputs, pairs_clip)
+    if objection and not graph.layers:
+        raise FormatError(objection)
+
+    def network() -> NetworkState:
+        if objection:
+            raise FormatError(objection)
+        return extract(model, nodes, graph, constants, limits, folder)
+
+    contents = graph.contents()
+    if not contents.obstacle:
+        contents = _decoded(contents, model, limits)
+    return replace(contents, network=network) if contents.obstacle else contents
+
+
+def _decoded(chain: Contents, model: ModelProto, limits: Limits) -> Contents:
+    """A graph is a chain only if all its layers can run, so each is decoded now."""
+    states, size = {}, 0
+    # Picking meets the same limit, unless it picks fewer layers.
+    with suppress(LimitError):
+        limits.check("max_layers", len(chain.entries), "the number of layers")
+        for name, entry in chain.entries.items():
+            try:
+                with blaming(f"layer {shown(name)}"):
+                    states[name] = entry.decode()
+            except (FormatError, StateError) as error:
+                return replace(chain, obstacle=str(error))
+            size += states[name].weight_values.nbytes
+            limits.check_layer(states[name], size)
+        last = next(reversed(states))
+        states[last] = _with_recorded_pair(states[last], model, limits)
+    decoded = {
+        name: replace(chain.entries[name], decode=partial(LayerState.parse, state))
+        for name, state in states.items()
+    }
+    return replace(chain, entries={**chain.entries, **decoded})
+
+
+def _with_recorded_pair(state: LayerState, model: ModelProto, limits: Limits) -> LayerState:
+    for entry in model.metadata_props:
+        if entry.key == export.OUTPUT_PAIR and state.output_scale is None:
+            match json.parse(str(entry.value).encode(), limits.max_json_depth):
+                case [scale, zero_point]:
+                    return state.replace(**pair_fields("output", (scale, zero_point)))
+    return state
+
+
+def write(model: Sequence[LayerState] | NetworkState) -> bytes:
+    proto = export.of_network(model) if isinstance(model, NetworkState) else export.of_chain(model)
+    data: bytes = proto.SerializeToString()
+    return data

@@ -1,11 +1,13 @@
 """A QCIR graph as steps."""
 
+import math
 from functools import partial
 
 import numpy as np
 
 from sparse8.errors import FormatError, shown
-from sparse8.formats.graph import Graph, Operator, Role
+from sparse8.formats.graph import Graph
+from sparse8.formats.operators import Bounds, Operator, Role
 from sparse8.formats.qcir.codec import Document, Node
 from sparse8.formats.qcir.tensors import Tensor
 from sparse8.formats.weights import Weights
@@ -21,6 +23,13 @@ _ROLES: dict[str, Role] = {
     "Relu": "relu",
     "Gelu": "gelu",
 }
+LOWER_BOUND, UPPER_BOUND = "ElementWiseMaximum", "ElementWiseMinimum"
+#: QCIR has no field for how a layer chooses its input pair, so its weight's name ends in these.
+CHOICE_SUFFIXES = {
+    ".by_tensor": ("dynamic", "tensor"),
+    ".by_row": ("dynamic", "row"),
+    ".as_onnx": ("dynamic_rule", "onnx"),
+}
 _ZERO_POINT_SHIFTS = {"ufixed8": 0, "uint8": 0, "sfixed8": 128, "int8": 128}
 
 
@@ -30,7 +39,7 @@ def graph_of(document: Document, prefix: str) -> Graph:
         [str(index) for index, tensor in enumerate(document.tensors) if tensor.role == role]
         for role in ("write", "read")
     )
-    return Graph(steps, inputs, outputs, folds_relu=False)
+    return Graph(steps, inputs, outputs, pairs_clip=False)
 
 
 def _step(node: Node, document: Document, prefix: str) -> Operator:
@@ -48,7 +57,15 @@ def _step(node: Node, document: Document, prefix: str) -> Operator:
         if len(weight.shape) == 2 and not weight.dtype.startswith("float"):
             step.role, step.inputs, step.shape = "linear", inputs[:1], weight.shape
             step.weights = partial(_weights, weight)
-            step.bias = partial(_bias, bias[0]) if bias else None
+            step.bias = partial(_real, bias[0]) if bias else None
+            step.choice = dict(
+                field for suffix, field in CHOICE_SUFFIXES.items() if suffix in weight.name
+            )
+    elif node.operator in (LOWER_BOUND, UPPER_BOUND) and len(constants) == 1:
+        (bound,) = constants
+        if bound.role == "static" and all(size == 1 for size in bound.shape[:-1]):
+            step.role, step.inputs, step.width = "clip", inputs[:1], math.prod(bound.shape[-1:])
+            step.bounds = partial(_bounds, node.operator, bound)
     return step
 
 
@@ -83,11 +100,19 @@ def _weights(tensor: Tensor) -> Weights:
     return Weights(tensor.to_array(), *_quantization(tensor))
 
 
-def _bias(tensor: Tensor) -> Array:
+def _bounds(operator: str, tensor: Tensor) -> Bounds:
+    bound = values.finite_floats(_real(tensor), shown(tensor.name), FormatError)
+    return (bound, math.inf) if operator == LOWER_BOUND else (-math.inf, bound)
+
+
+def _real(tensor: Tensor) -> Array:
+    """A vector's real values."""
     stored = tensor.to_array().ravel()
     if stored.dtype.kind == "f":
         return stored
     scales, zero_points, _ = _quantization(tensor)
     if scales.size not in (1, stored.size):
-        raise FormatError(f"the bias has {scales.size} scales; it must have 1 or {stored.size}")
+        raise FormatError(
+            f"{shown(tensor.name)} has {scales.size} scales; it must have 1 or {stored.size}"
+        )
     return np.asarray((stored.astype(np.float64) - zero_points) * scales)

@@ -1,0 +1,67 @@
+"""ONNX Runtime's own operators, as its quantizer writes them, in standard ones."""
+
+from onnx import NodeProto, helper
+
+from sparse8.errors import FormatError, shown
+from sparse8.formats.onnx import formulas
+from sparse8.formats.onnx.emitter import Emitter
+from sparse8.formats.onnx.nodes import MICROSOFT_DOMAIN, attribute, label, operands
+
+#: For `QLinear<operator>`: where its 8-bit operands are, each before its pair; and its last pair.
+_QUANTIZED = {
+    "Add": ((0, 3), 6),
+    "Mul": ((0, 3), 6),
+    "Where": ((1, 4), 7),
+    **dict.fromkeys(("Sigmoid", "LeakyRelu", "Softmax"), ((0,), 3)),
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool"), ((0,), 3)),
+}
+#: Softmax's axis changed its meaning in this opset.
+_SOFTMAX_OPSET = 13
+
+
+def standardize(node: NodeProto, emitter: Emitter, opset: int) -> None:
+    """Emit standard nodes that do what `node` does."""
+    operator = node.op_type.removeprefix("QLinear") if node.domain == MICROSOFT_DOMAIN else ""
+    is_quantized = operator != node.op_type and not attribute(node, "channels_last", "i", 0)
+    is_other_opset = (attribute(node, "opset", "i", opset) < _SOFTMAX_OPSET) != (
+        opset < _SOFTMAX_OPSET
+    )
+    if len(node.output) != 1 or not node.input:
+        raise not_standard(node)
+    if operator == node.op_type == "Gelu":
+        emitter.formula(formulas.GELUS[0], node.output[0], {"x": node.input[0]})
+    elif is_quantized and operator == "Concat":
+        _through_floats(node, operator, tuple(range(2, len(node.input), 3)), 0, emitter)
+    elif is_quantized and operator in _QUANTIZED and not is_other_opset:
+        _through_floats(node, operator, *_QUANTIZED[operator], emitter)
+    else:
+        raise not_standard(node)
+    emitter.rename_last(node.output[0])
+
+
+def not_standard(node: NodeProto) -> FormatError:
+    return FormatError(
+        f"the network has {label(node)} of the domain {shown(node.domain)}, which has no standard "
+        "form; save it as safetensors"
+    )
+
+
+def _through_floats(
+    node: NodeProto, operator: str, starts: tuple[int, ...], output_pair: int, emitter: Emitter
+) -> None:
+    names, prefix = operands(node, len(node.input) + 9), node.output[0]
+    inputs = names[:1] if operator == "Where" else []
+    for at in starts:
+        inputs.append(emitter.node("DequantizeLinear", names[at : at + 3], f"{prefix}/operand"))
+    attributes = {
+        item.name: helper.get_attribute_value(item)
+        for item in node.attribute
+        if item.name not in ("opset", "channels_last")
+    }
+    if operator == "Softmax":
+        attributes.setdefault("axis", -1 if attribute(node, "opset", "i", 13) >= 13 else 1)
+    result = emitter.node(operator, inputs, f"{prefix}/floats", **attributes)
+    # An absent zero point has the type of the operands, which QuantizeLinear can't tell.
+    if not names[output_pair + 1]:
+        raise not_standard(node)
+    emitter.node("QuantizeLinear", [result, *names[output_pair : output_pair + 2]], prefix)
