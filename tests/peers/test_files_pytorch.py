@@ -38,13 +38,12 @@ def test_a_static_linear_keeps_its_pairs(tmp_path, route):
     assert np.abs(found - net[:2](X).int_repr().numpy()).max() <= 1
 
 
-def test_a_dynamic_sequential_is_picked_with_its_relu(tmp_path):
+def test_a_dynamic_sequential_comes_with_its_relu(tmp_path):
     net = tq.quantize_dynamic(nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4)))
     torch.save(net, tmp_path / "m.pt")
-    with pytest.raises(sparse8.Sparse8Error, match=r"'0' \[8, 16\], '2' \[4, 8\]"):
-        sparse8.load(tmp_path / "m.pt")
-    found = sparse8.load(tmp_path / "m.pt", ["0", "2"])(X.numpy(), reduce_range=True)
-    np.testing.assert_allclose(found, net(X).numpy(), atol=1e-5)
+    for layers in None, ["0", "2"]:
+        found = sparse8.load(tmp_path / "m.pt", layers)(X.numpy(), reduce_range=True)
+        np.testing.assert_allclose(found, net(X).numpy(), atol=1e-5)
 
 
 def calibrated(net):
@@ -109,10 +108,54 @@ def test_an_fx_state_dict_in_a_checkpoint_keeps_its_pairs(tmp_path):
     net = quantize_fx.convert_fx(observed)
     torch.save({"epoch": 3, "model": net.state_dict()}, tmp_path / "m.pt")
     model = sparse8.load(tmp_path / "m.pt", ["model.0"])
-    _, _, scale, zero_point, _ = model.layers[0].defaults
+    scale, zero_point = model.layers[0].defaults.pair("output")
     found = sparse8.dequantize(model(X.numpy(), output_datatype="UINT8"), scale, zero_point)
     assert model.layers[0].defaults.input_scale == net.state_dict()["0_input_scale_0"].item()
     np.testing.assert_allclose(found, net(X).numpy(), atol=1.01 * scale)
+
+
+@pytest.mark.filterwarnings("error::sparse8.Sparse8Warning")
+@pytest.mark.parametrize("route", ["module", "script"])
+@pytest.mark.parametrize("last", [nn.Identity, nn.ReLU])
+def test_a_plain_sequential_loads_whole(tmp_path, route, last):
+    layers = nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 8), last()
+    net = calibrated(nn.Sequential(tq.QuantStub(), *layers, tq.DeQuantStub()))
+    ROUTES[route](net, tmp_path / "m.pt")
+    model = sparse8.load(tmp_path / "m.pt")
+    pair = model.layers[-1].defaults.pair("output")
+    found = sparse8.dequantize(model(X.numpy(), output_datatype="UINT8"), *pair)
+    np.testing.assert_allclose(found, net(X).numpy(), atol=1.01 * pair[0])
+
+
+@pytest.mark.parametrize("route", ["state_dict", "script"])
+def test_an_fx_layer_keeps_its_relu_and_warns(tmp_path, route):
+    mapping = tq.get_default_qconfig_mapping("fbgemm")
+    float_net = nn.Sequential(nn.Linear(16, 8), nn.ReLU()).eval()
+    observed = quantize_fx.prepare_fx(float_net, mapping, (X,))
+    observed(X)
+    net = quantize_fx.convert_fx(observed)
+    ROUTES[route](net, tmp_path / "m.pt")
+    with pytest.warns(sparse8.Sparse8Warning, match="input -> '0' -> relu -> output"):
+        model = sparse8.load(tmp_path / "m.pt")
+    np.testing.assert_allclose(model(X.numpy()), net(X).numpy(), atol=0.03)
+
+
+def test_a_statement_against_the_file_is_warned_of(tmp_path):
+    net = tq.quantize_dynamic(nn.Sequential(nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 4)))
+    torch.save(net, tmp_path / "m.pt")
+    with pytest.warns(sparse8.Sparse8Warning, match="Tanh.*the chain won't"):
+        sparse8.load(tmp_path / "m.pt", ["0:relu", "2"])
+
+
+def test_a_file_without_checksums_loads(tmp_path):
+    net = tq.quantize_dynamic(nn.Sequential(nn.Linear(16, 8)))
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(net, tmp_path / "m.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    found = sparse8.load(tmp_path / "m.pt")(X.numpy(), reduce_range=True)
+    np.testing.assert_allclose(found, net(X).numpy(), atol=1e-5)
 
 
 def test_bfloat16_tensors_serve_as_weights_and_input():

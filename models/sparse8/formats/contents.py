@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,8 @@ class Entry:
 @dataclass(frozen=True)
 class Contents:
     entries: Mapping[str, Entry]
+    whole: Sequence[str] | None = field(default=None, kw_only=True)
+    """The picks that give the whole model, where those are not just the entries' names."""
     obstacle: str | None = None
     """Why the entries, in order, are not the whole model; None if they are."""
     network: "Callable[[], NetworkState] | None" = None
@@ -69,7 +71,7 @@ class Contents:
         """The named layers in that order, or the whole model, as a checked chain."""
         if names is None and self.obstacle:
             raise FormatError(f"{self.obstacle}. {self._choices()}")
-        picks = list(self.entries) if names is None else _as_names(names)
+        picks = list(self.whole or self.entries) if names is None else _as_names(names)
         limits.check("max_layers", len(picks), "the number of layers")
         states, total = [], 0
         for pick, following in zip_longest(picks, picks[1:]):

@@ -72,14 +72,14 @@ def _npy(path: Path) -> Readers:
 
 
 def _pytorch(path: Path) -> Readers:
-    archive = Archive(path.read_bytes(), DEFAULT_LIMITS)
+    archive = Archive(path, DEFAULT_LIMITS)
     root = archive.load()
     bare = Tensor.of(root)
     return {
         f"{module.path}.{name}".removeprefix("."): partial(archive.array, tensor)
         for module in walk({path.stem: root} if bare else root, archive.most_steps)
         for name, tensor in module.tensors.items()
-        if tensor.is_float
+        if "float" in tensor.dtype_name
     }
 
 
@@ -89,4 +89,6 @@ _SCANS = {
     ".pt": _pytorch,
     ".pth": _pytorch,
     ".bin": _pytorch,
+    ".ckpt": _pytorch,
+    ".tar": _pytorch,
 }

@@ -1,5 +1,6 @@
 """PyTorch's zip: pickles, and the raw storages that their tensors view."""
 
+import copy
 import io
 import math
 import zipfile
@@ -7,28 +8,34 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.limits import Limits
 from sparse8.formats.pytorch.unpickle import PERSISTENT, Instance, Name, unpickle
-from sparse8.formats.tensorfile import from_bfloat16
 from sparse8.spec.values import Array
 
 _STORAGES = {
-    f"torch.{name}Storage": np.dtype(code)
-    for code, names in {
-        "i1": ("Char", "QInt8"),
-        "u1": ("Byte", "QUInt8"),
-        "i2": ("Short",),
-        "u2": ("BFloat16",),
-        "i4": ("Int", "QInt32"),
-        "i8": ("Long",),
-        "f2": ("Half",),
-        "f4": ("Float",),
-        "f8": ("Double",),
+    f"torch.{name}": np.dtype(dtype)
+    for dtype, names in {
+        np.bool_: ("BoolStorage",),
+        np.int8: ("CharStorage", "QInt8Storage"),
+        np.uint8: ("ByteStorage", "QUInt8Storage"),
+        np.int16: ("ShortStorage",),
+        np.int32: ("IntStorage", "QInt32Storage"),
+        np.int64: ("LongStorage",),
+        np.float16: ("HalfStorage",),
+        np.float32: ("FloatStorage",),
+        np.float64: ("DoubleStorage",),
+        ml_dtypes.bfloat16: ("BFloat16Storage",),
+        ml_dtypes.float8_e4m3fn: ("float8_e4m3fn",),
+        ml_dtypes.float8_e4m3fnuz: ("float8_e4m3fnuz",),
+        ml_dtypes.float8_e5m2: ("float8_e5m2",),
+        ml_dtypes.float8_e5m2fnuz: ("float8_e5m2fnuz",),
     }.items()
     for name in names
 }
@@ -50,8 +57,7 @@ class Tensor:
 
     @classmethod
     def of(cls, value: Any) -> "Tensor | None":
-        if isinstance(value, Instance) and "._rebuild_parameter" in value.kind and value.args:
-            value = value.args[0]
+        value = unwrapped(value)
         if not isinstance(value, Instance) or not value.kind.startswith("torch._utils._rebuild_"):
             return None
         match value.args[:5]:
@@ -63,23 +69,42 @@ class Tensor:
                 extra,
             ) if kind == PERSISTENT:
                 quantizer = extra if value.kind.endswith("qtensor") else None
+                match value.args[6:]:
+                    case (Name(dtype),):  # newer types have no storage class of their own
+                        storage = dtype
+                    case (*_, dict(flags)) if flags:  # such as a negation still to be applied
+                        return None
                 return cls(storage, key, offset, shape, strides, quantizer)
         return None
 
     @property
-    def is_float(self) -> bool:
-        return any(word in self.storage for word in ("Float", "Half", "Double"))
+    def dtype_name(self) -> str:
+        return _STORAGES[self.storage].name if self.storage in _STORAGES else self.storage
+
+
+def unwrapped(value: Any) -> Any:
+    """A tensor without the `Parameter` around it, or the attributes set on it."""
+    match value:
+        case Instance(kind, (inner, *_)) if "._rebuild_parameter" in kind:
+            value = inner
+    match value:
+        case Instance(kind, (Name(maker), Name("torch.Tensor"), tuple(args), _)):
+            return Instance(maker, args) if "._rebuild_from_type" in kind else value
+    return value
 
 
 class Archive:
-    def __init__(self, data: bytes, limits: Limits) -> None:
-        if _LEGACY_MAGIC in data[:32]:
+    def __init__(self, source: bytes | Path, limits: Limits) -> None:
+        """From a path, a tensor takes no memory until it is read."""
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            head, size = file.read(32), file.seek(0, io.SEEK_END)
+        if _LEGACY_MAGIC in head:
             raise FormatError(
-                "the file is in PyTorch's legacy format; save it again without "
-                "_use_new_zipfile_serialization=False"
+                "the file is in PyTorch's legacy format; load it in PyTorch 1.6 or later, and "
+                "save it again without _use_new_zipfile_serialization=False"
             )
         with _zip_errors():
-            self._zip = zipfile.ZipFile(io.BytesIO(data))
+            self._zip = zipfile.ZipFile(source if isinstance(source, Path) else io.BytesIO(source))
         members = self._zip.infolist()
         inflated = sum(member.file_size for member in members)
         limits.check("max_inflated_bytes", inflated, "the zip's inflated size")
@@ -91,7 +116,7 @@ class Archive:
         self._is_big_endian = self.has("byteorder") and self._read("byteorder") == b"big"
         self._folder = "data"
         # An instruction takes a byte, so only a compressed pickle can have many more than this.
-        self.most_steps = min(len(data) + 100_000, _MOST_STEPS)
+        self.most_steps = min(size + 100_000, _MOST_STEPS)
 
     def has(self, name: str) -> bool:
         return self._root + name in self._names
@@ -113,10 +138,10 @@ class Archive:
             stride * dtype.itemsize if size > 1 else 0
             for size, stride in zip(tensor.shape, tensor.strides, strict=True)
         ]
-        stored = dtype.newbyteorder(">" if self._is_big_endian else "<")
-        view = np.ndarray(tensor.shape, stored, data, tensor.offset * dtype.itemsize, strides)
-        array = view.astype(dtype, copy=False)
-        return from_bfloat16(array) if "BFloat16" in tensor.storage else array
+        bits = np.dtype(f"{'>' if self._is_big_endian else '<'}u{dtype.itemsize}")
+        view = np.ndarray(tensor.shape, bits, data, tensor.offset * dtype.itemsize, strides)
+        array: Array = view.astype(bits.newbyteorder("="), copy=False).view(dtype)
+        return array if issubclass(dtype.type, np.number | np.bool_) else array.astype(np.float32)
 
     def _read(self, name: str) -> bytes:
         if not self.has(name):
@@ -124,6 +149,10 @@ class Archive:
         member = self._zip.getinfo(self._root + name)
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise FormatError(f"{shown(name)} in the zip must be stored or deflated")
+        if not member.CRC:
+            # set_crc32_options(False) writes zeros; zipfile checks only a member that has a CRC.
+            member = copy.copy(member)
+            del member.CRC
         with _zip_errors(), self._zip.open(member) as file:
             # With no count, zipfile would inflate past the size that the member declares.
             return file.read(member.file_size)

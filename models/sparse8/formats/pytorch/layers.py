@@ -9,6 +9,7 @@ from sparse8.formats.pytorch.archive import Archive, Tensor
 from sparse8.formats.pytorch.modules import Module
 from sparse8.formats.pytorch.unpickle import Instance, Name
 from sparse8.formats.weights import Weights, pair_fields
+from sparse8.spec.activations import RELU
 from sparse8.spec.state import PYTORCH_FIELDS, LayerState
 from sparse8.spec.values import Array, single
 
@@ -37,15 +38,17 @@ class Layer:
 
     def _defaults(self) -> dict[str, Any]:
         module, fields = self.module, {}
-        if ".intrinsic." in module.kind:
+        if module.is_fused:
             if module.class_name != "LinearReLU":
                 raise FormatError(
                     f"{module.label} fuses an operator that sparse8 can't run; only ReLU is allowed"
                 )
-            fields["activation"] = "relu"
+            fields["activation"] = RELU
         output = self._plain_fields(pair_fields("output", pair_of(module)))
         if self._is_dynamic(output):
             return fields
+        if self._may_hide_relu(output):
+            fields["activation"] = RELU
         return fields | output | self._plain_fields(pair_fields("input", self.input_pair))
 
     def _is_dynamic(self, output: dict[str, Any]) -> bool:
@@ -54,6 +57,13 @@ class Layer:
         if self.module.kind or version is not None:
             return ".dynamic." in self.module.kind or version == _DYNAMIC_VERSION
         return [single(value, name, FormatError) for name, value in output.items()] == [1, 0]
+
+    def _may_hide_relu(self, output: dict[str, Any]) -> bool:
+        """A state dict doesn't name a fused ReLU, but a calibrated pair from zero acts as one."""
+        if self.module.kind or not output or not Tensor.of(self.packed[0]):
+            return False
+        scale, zero_point = (single(value, name, FormatError) for name, value in output.items())
+        return bool(zero_point == 0 and scale != 1)
 
     def _weights(self, weight: Tensor) -> Weights:
         match weight.quantizer:

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparse8.errors import FormatError, shown
+from sparse8.formats.lazy_tensor import LazyTensor
 from sparse8.formats.pytorch.archive import Tensor
 from sparse8.formats.pytorch.unpickle import LONGEST_NAME, Instance
 from sparse8.spec.state import PYTORCH_FIELDS
 
 PACKED = "_packed_params"
+_SEQUENTIALS = "Sequential", "LinearReLU", "LinearBn1d"
+# These hooks only compute a weight, from tensors that the file holds.
+_WEIGHT_HOOKS = "torch.nn.utils."
 
 
 @dataclass(eq=False)
@@ -21,10 +25,29 @@ class Module:
     sequence: str | None = None
     """The path of the outermost `Sequential` that is known to run this module in its turn."""
     has_children: bool = False
+    is_under_code: bool = False
+    """Whether a hook, or a `forward` other than `Sequential`'s, runs around it."""
 
     @property
     def class_name(self) -> str:
         return self.kind.rpartition(".")[2]
+
+    @property
+    def is_torchs(self) -> bool:
+        """Whether its class is PyTorch's own, so that the name tells what it does."""
+        return self.kind.removeprefix("__torch__.").startswith("torch.") and not self.has_hooks
+
+    @property
+    def is_fused(self) -> bool:
+        return ".intrinsic." in self.kind
+
+    @property
+    def has_hooks(self) -> bool:
+        tables = (self.attributes.get(name) for name in ("_forward_pre_hooks", "_forward_hooks"))
+        hooks = (hook for table in tables for hook in mapping_of(table).values())
+        return "forward" in self.attributes or not all(
+            isinstance(hook, Instance) and hook.kind.startswith(_WEIGHT_HOOKS) for hook in hooks
+        )
 
     @property
     def is_numbered(self) -> bool:
@@ -41,8 +64,19 @@ class Module:
         return {name: tensor for name, tensor in found if tensor}
 
     @property
+    def tensor_names(self) -> list[str]:
+        """Those of its tensors of any sort, even one that can't be read."""
+        return [name for name, value in self.attributes.items() if is_tensor(value)]
+
+    @property
     def packed(self) -> tuple[Any, ...] | None:
         return packed_tuple(self.attributes.get(PACKED))
+
+
+def is_tensor(value: Any) -> bool:
+    if isinstance(value, Instance):
+        return value.kind.startswith("torch.") and "._rebuild_" in value.kind
+    return isinstance(value, LazyTensor)
 
 
 def packed_tuple(value: Any) -> tuple[Any, ...] | None:
@@ -68,12 +102,12 @@ def packed_tuple(value: Any) -> tuple[Any, ...] | None:
 
 def walk(root: Any, most_steps: int) -> Iterator[Module]:
     """Every module, in the order of its declaration."""
-    pending: list[tuple[str, Any, str | None]] = [("", root, None)]
+    pending: list[tuple[str, Any, str | None, bool]] = [("", root, None, False)]
     seen: set[int] = set()
     while pending:
-        path, value, sequence = pending.pop()
+        path, value, sequence, is_under_code = pending.pop()
         if packed_tuple(value):
-            yield Module(path, attributes={PACKED: value})
+            yield Module(path, attributes={PACKED: value}, is_under_code=is_under_code)
             continue
         if id(value) in seen and _attributes(value) is None:
             continue
@@ -86,9 +120,10 @@ def walk(root: Any, most_steps: int) -> Iterator[Module]:
             if PACKED not in attributes:
                 children = {name: item for name, item in attributes.items() if _is_module(item)}
             module.has_children = bool(children)
+            module.is_under_code = is_under_code or module.has_hooks
             yield module
-            if module.class_name != "Sequential":
-                sequence = None
+            if not (module.is_torchs and module.class_name in _SEQUENTIALS):
+                sequence, is_under_code = None, True
             elif sequence is None:
                 sequence = path
             most_steps -= sum(map(len, parts))
@@ -101,15 +136,16 @@ def walk(root: Any, most_steps: int) -> Iterator[Module]:
 
         if most_steps < 0 or len(path) > LONGEST_NAME:
             raise FormatError(f"the pickle is nested too deep, or in a circle, at {shown(path)}")
-        pending += [(_join(path, name), children[name], sequence) for name in reversed(children)]
+        for name in reversed(children):
+            pending.append((join(path, name), children[name], sequence, is_under_code))
 
 
-def _join(path: str, name: str) -> str:
+def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path and name else path or name
 
 
 def _is_nest(value: Any) -> bool:
-    return isinstance(value, Instance | dict | list | tuple) and not Tensor.of(value)
+    return isinstance(value, Instance | dict | list | tuple) and not is_tensor(value)
 
 
 def mapping_of(value: Any) -> dict[str, Any]:
@@ -145,7 +181,7 @@ def _versions(state_dict: Any) -> dict[str, Any]:
 
 def _state_dict_modules(path: str, items: dict[str, Any], versions: dict[str, Any]) -> list[Module]:
     modules = {
-        name: Module(_join(path, name), attributes={"version": mapping_of(entry).get("version")})
+        name: Module(join(path, name), attributes={"version": mapping_of(entry).get("version")})
         for name, entry in versions.items()
         if PACKED not in name
     }
@@ -153,9 +189,9 @@ def _state_dict_modules(path: str, items: dict[str, Any], versions: dict[str, An
         owner, _, name = key.rpartition(".")
         if name == PACKED:
             owner = owner.removesuffix(PACKED).removesuffix(".")
-        elif not Tensor.of(value):
+        elif not is_tensor(value):
             continue
-        modules.setdefault(owner, Module(_join(path, owner))).attributes[name] = value
+        modules.setdefault(owner, Module(join(path, owner))).attributes[name] = value
     for name in filter(None, modules):
         if parent := modules.get(name.rpartition(".")[0]):
             parent.has_children = True
