@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sparse8_cli.terminal import AsJson, print_json
+from sparse8_cli.terminal import AsJson, counted, print_json
 
 Layers = Annotated[
     list[str] | None,
@@ -55,13 +55,15 @@ def convert(
 ) -> None:
     """Write a file's model in the format that OUT's extension names."""
     from sparse8 import formats
-    from sparse8.formats import write_atomically
     from sparse8_cli.paths import check_output
 
     check_output(target, source)
-    source_format, target_format = formats.format_of(source), formats.format_of(target)
-    states = formats.scan(source.read_bytes(), source_format).pick(layer, formats.DEFAULT_LIMITS)
-    data = formats.write(states, target_format)
-    write_atomically(target, data)
-    count = f"{len(states)} layer{'s' * (len(states) > 1)}"
-    typer.echo(f"Wrote {count} to {str(target)!r} ({len(data):,} bytes)")
+    target_format = formats.format_of(target)
+    model = formats.read_file(source, layer)
+    data = formats.write(model, target_format)
+    formats.write_atomically(target, data)
+    if isinstance(model, list):
+        written = counted(len(model), "layer")
+    else:
+        written = f"a network of {counted(len(model.layers), 'layer')}"
+    typer.echo(f"Wrote {written} to {str(target)!r} ({len(data):,} bytes)")

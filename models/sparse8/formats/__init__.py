@@ -63,6 +63,14 @@ def read(
     return scan(data, format, limits, folder).read(layers, limits)
 
 
+def read_file(
+    path: str | PathLike[str], layers: Sequence[str] | None = None
+) -> "list[LayerState] | NetworkState":
+    """`read`, in the format that the extension names and with the files beside this one."""
+    format, file = format_of(path), Path(path)
+    return read(file.read_bytes(), format, layers, folder=file.parent)
+
+
 def write(model: "Sequence[LayerState] | NetworkState", format: str) -> bytes:
     values.choice(format, "format", WRITABLE, ParameterError)
     if isinstance(model, Sequence):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from sparse8 import formats
@@ -13,15 +12,16 @@ from sparse8.runtime.network.engine import Network
 from sparse8.spec.state import LayerState
 
 
-def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Model:
-    """Open a JSON, safetensors, PyTorch, ONNX or QCIR file.
+def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Model | Network:
+    """Open a model's file: as a `Model` if it holds a chain, and otherwise as a `Network`.
 
     `layers` picks and orders the file's layers by name, as `sparse8 inspect` lists them.
     If the file can't show what runs around them, a `Sparse8Warning` gives the chain as it will run.
     """
-    format = formats.format_of(path)
-    states = formats.scan(Path(path).read_bytes(), format).pick(layers, formats.DEFAULT_LIMITS)
-    return Model([SparseLinear.from_state(state) for state in states])
+    found = formats.read_file(path, layers)
+    if not isinstance(found, list):
+        return Network(found)
+    return Model([SparseLinear.from_state(state) for state in found])
 
 
 def save(model: Model | Network | SparseLinear, path: str | PathLike[str]) -> None:
