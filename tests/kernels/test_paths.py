@@ -12,7 +12,11 @@ from sparse8.kernels import cpu
 
 HERE = Path(__file__).parent
 RUNTIME_TESTS = ["call", "quantization", "csr", "golden"]
-SUITE = [HERE / "test_kernels.py", *(HERE.parent / f"runtime/test_{n}.py" for n in RUNTIME_TESTS)]
+SUITE = [
+    HERE / "test_kernels.py",
+    HERE / "test_operators.py",
+    *(HERE.parent / f"runtime/test_{n}.py" for n in RUNTIME_TESTS),
+]
 VNNI = ["avx512vnni", "avxvnni"]
 EMULATED = ["avx2", "neon"]
 

@@ -18,9 +18,11 @@ from sparse8.runtime.network.dataflow import Dataflow
 from sparse8.runtime.network.inputs import InputRules
 from sparse8.runtime.network.limits import Allowance, MemoryLimitError, Turns
 from sparse8.runtime.network.schedule import needed, steps_of
+from sparse8.runtime.network.simplify import fold_constants, merge_twins
 from sparse8.runtime.network.steps.layers import Layers
 from sparse8.runtime.network.steps.step import Step, Tensors
 from sparse8.runtime.network.steps.stretch import Stretch
+from sparse8.runtime.network.survey import survey
 from sparse8.spec import values
 from sparse8.spec.network import NetworkState
 from sparse8.spec.parameters import DYNAMIC_MODES
@@ -72,6 +74,9 @@ class Network(Frozen):
         self.dynamic, self.left_out = state.dynamic, MappingProxyType(state.left_out)
         self.max_call_bytes = max_call_bytes
         self._flow = Dataflow(state, max_call_bytes or math.inf)
+        survey(self._flow, state)
+        fold_constants(self._flow)
+        merge_twins(self._flow)
         self.rules = InputRules(self.inputs, self._flow)
         self.layers = MappingProxyType(
             {name: SparseLinear(it) for name, it in state.layers.items()}

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from sparse8.runtime.layer import SparseLinear
-from sparse8.runtime.network.dataflow import Dataflow, Node
+from sparse8.runtime.network.dataflow import Dataflow
+from sparse8.runtime.network.nodes import Node
 from sparse8.runtime.network.patterns.attending import find_attention
 from sparse8.runtime.network.patterns.normalizing import find_norms
 from sparse8.runtime.network.patterns.shape_arithmetic import find_shape_arithmetic

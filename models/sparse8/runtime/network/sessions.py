@@ -23,6 +23,12 @@ _OUT_OF_MEMORY = re.compile(
 #: Status codes, and places in ONNX Runtime's source.
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)? ")
 _MAX_REASON = 500
+_DISABLED_OPTIMIZERS = {
+    "ConstantFolding",  # it knows no limit, so `simplify` folds constants instead
+    "GatherToSliceFusion",  # it cuts short a range that should be an error
+    # They take what only looks like a layer norm. `patterns` finds the real ones.
+    *("LayerNormFusionL1", "LayerNormFusionL2", "SimplifiedLayerNormFusion"),
+}
 _WATCHDOG = Watchdog()
 #: A session takes the arena that was registered last.
 _REGISTERING = threading.Lock()
@@ -87,8 +93,7 @@ class Session:
                     model.SerializeToString(),
                     options,
                     ["CPUExecutionProvider"],
-                    # It knows no limit, so `dataflow` folds constants instead.
-                    disabled_optimizers={"ConstantFolding"},
+                    disabled_optimizers=_DISABLED_OPTIMIZERS,
                     enable_fallback=False,
                     read_config_from_model=False,
                 )

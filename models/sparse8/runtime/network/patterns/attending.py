@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
-from sparse8.runtime.network.dataflow import Dataflow, Node
+from sparse8.runtime.network.dataflow import Dataflow
+from sparse8.runtime.network.nodes import Node
 
 #: Before this opset, Softmax's default axis is 1.
 _LAST_AXIS_OPSET = 13

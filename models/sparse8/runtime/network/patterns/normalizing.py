@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparse8.runtime.network.dataflow import Dataflow, Node
+from sparse8.runtime.network.dataflow import Dataflow
+from sparse8.runtime.network.nodes import Node
 from sparse8.spec.values import Array
 
 

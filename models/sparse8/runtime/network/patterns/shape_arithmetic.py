@@ -1,6 +1,7 @@
 """Small tensors that depend on nothing but shapes and constants."""
 
-from sparse8.runtime.network.dataflow import Dataflow, Node
+from sparse8.runtime.network.dataflow import Dataflow
+from sparse8.runtime.network.nodes import Node
 
 #: None of these makes more elements than it reads, as long as their ranks stay below 2.
 _OPERATORS = {

@@ -5,7 +5,8 @@ These only make refusals quick and clear. Where they find nothing, ONNX Runtime 
 
 from collections.abc import Iterator, Sequence
 
-from sparse8.runtime.network.dataflow import Dataflow, Node
+from sparse8.runtime.network.dataflow import Dataflow
+from sparse8.runtime.network.nodes import Node
 
 #: These keep the values of their first input.
 _KEEPING = "Identity", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Expand", "DequantizeLinear"

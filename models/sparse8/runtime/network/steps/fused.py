@@ -8,8 +8,9 @@ from sparse8.kernels.operators import attention
 from sparse8.kernels.operators.heads import heads_of
 from sparse8.kernels.operators.layer_norm import LayerNorm
 from sparse8.kernels.threads import TEAM
-from sparse8.runtime.network.dataflow import Dataflow, Node
+from sparse8.runtime.network.dataflow import Dataflow
 from sparse8.runtime.network.limits import OPTIMISM, Allowance
+from sparse8.runtime.network.nodes import Node
 from sparse8.runtime.network.patterns.attending import AttentionMatch
 from sparse8.runtime.network.patterns.normalizing import NormMatch
 from sparse8.runtime.network.steps.step import Step, Tensors

@@ -8,8 +8,9 @@ import onnx
 from onnx import helper
 
 from sparse8.errors import TensorError, shown
-from sparse8.runtime.network.dataflow import Dataflow, Node
+from sparse8.runtime.network.dataflow import Dataflow
 from sparse8.runtime.network.limits import Allowance
+from sparse8.runtime.network.nodes import Node
 from sparse8.runtime.network.sessions import Session
 from sparse8.runtime.network.steps.step import Step, Tensors
 from sparse8.spec.values import Array

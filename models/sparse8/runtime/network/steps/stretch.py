@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sparse8.kernels.threads import TEAM
-from sparse8.runtime.network.dataflow import Dataflow, Node
+from sparse8.runtime.network.dataflow import Dataflow
 from sparse8.runtime.network.limits import Allowance
+from sparse8.runtime.network.nodes import Node
 from sparse8.runtime.network.sessions import Session
 from sparse8.runtime.network.steps.step import Step, Tensors
 
