@@ -6,12 +6,13 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from sparse8_cli.data_flags import Decimal, Header, SkipColumns, csv_options
 from sparse8_cli.terminal import AsJson, print_json
 
 
 def compress(
     checkpoint: Annotated[
-        Path, Argument(help="Float weights: .safetensors, .npy or a PyTorch state dict.")
+        Path, Argument(help="Weights: .safetensors, .npy, .npz, a PyTorch file or a folder.")
     ],
     output: Annotated[
         Path, Option("--output", "-o", help="The .safetensors, .json or .qcir file to write.")
@@ -21,7 +22,7 @@ def compress(
     ] = None,
     layer: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A layer's name, or the end of it. Repeat to make a chain."),
+        Option(metavar="NAME", help="NAME, its end, or NAME:relu. Repeat to make a chain."),
     ] = None,
     activation: Annotated[
         list[str] | None,
@@ -31,15 +32,18 @@ def compress(
         ),
     ] = None,
     sparsity: Annotated[
-        float | None,
-        Option(help="The share of blocks to remove. By default 0.8, unless already pruned."),
+        list[float] | None,
+        Option(
+            help="The share of blocks to remove; once, or once for each layer. "
+            "By default 0.8, unless already pruned."
+        ),
     ] = None,
     max_error: Annotated[
         float | None, Option(help="Find the highest sparsity within this relative error.")
     ] = None,
     block: Annotated[str, Option(metavar="HxW", help="The block's height and width.")] = "1x4",
     calibration: Annotated[
-        Path | None, Option(help="A .npy of sample inputs. They make pruning far more accurate.")
+        Path | None, Option(help="Sample inputs (.npy, .npz, CSV), for far less error.")
     ] = None,
     static: Annotated[
         bool, Option("--static", help="Also store input and output pairs, from the samples.")
@@ -49,11 +53,18 @@ def compress(
         bool | None,
         Option(help="Whether weights are stored (in, out). By default, the biases tell."),
     ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A module or tensor that has no effect on the chain."),
+    ] = None,
+    header: Header = None,
+    decimal: Decimal = None,
+    skip_column: SkipColumns = None,
     plot: Annotated[bool, Option("--plot", help="Draw error and speed against sparsity.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Prune and quantize float layers; report error, size and speed."""
-    if sparsity is not None and max_error is not None:
+    if sparsity and max_error is not None:
         raise BadParameter("--sparsity and --max-error each set the sparsity; give only one")
     if image and not plot:
         raise BadParameter("compress reads one checkpoint; a second file is the image of --plot")
@@ -69,18 +80,26 @@ def compress(
     values.choice(
         formats.format_of(output), "the output's format", formats.WRITABLE, ParameterError
     )
-    paths.check_output(output, checkpoint, calibration, bias)
+    inputs = *formats.checkpoint_files(checkpoint), calibration, bias
+    paths.check_output(output, *inputs)
     if image:
-        paths.check_output(image, checkpoint, calibration, bias)
+        paths.check_output(image, *inputs)
         images.check(image)
-    own_bias, samples = (formats.read_array(path) if path else None for path in (bias, calibration))
+    own_bias = formats.read_array(bias) if bias else None
     layers = find_layers(
-        formats.read_tensors(checkpoint), layer or [], activation or [], transposed, own_bias
+        formats.read_checkpoint(checkpoint),
+        layer or [],
+        activation or [],
+        transposed,
+        own_bias,
+        ignore or [],
     )
+    csv = csv_options(header, decimal, skip_column)
+    samples = formats.read_data(calibration, layers[0].in_features, csv) if calibration else None
 
     with report.progress() as show:
         study = Study(layers, (int(sizes[1]), int(sizes[2])), samples, static, show)
-        trial = study.choose(sparsity, max_error)
+        trial = study.choose(sparsity or [], max_error)
         formats.write_file(trial.states, output)
         findings = report.describe(study, trial, output)
         if plot:

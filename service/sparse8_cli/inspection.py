@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparse8 import formats
-from sparse8.errors import FormatError, Sparse8Error
+from sparse8.errors import FormatError, Sparse8Error, shown
 from sparse8.formats import DEFAULT_LIMITS, Contents
 from sparse8.spec import LayerState
 
@@ -18,6 +18,8 @@ class Found(NamedTuple):
 
 
 def examine(path: Path, names: Sequence[str] | None) -> Found:
+    if formats.checkpoint_files(path) != [path]:
+        return _checkpoint(path, names)
     try:
         format = formats.format_of(path)
     except FormatError:
@@ -79,10 +81,17 @@ def _layer(name: str, state: LayerState) -> dict[str, Any]:
 
 
 def _checkpoint(path: Path, names: Sequence[str] | None) -> Found:
-    tensors = formats.read_tensors(path)
-    layers = [
-        {"name": name, "shape": weight.shape, "dtype": "float32", "zeros": np.mean(weight == 0)}
-        for name, weight in tensors.items()
-        if weight.ndim == 2
-    ]
-    return Found({"kind": "checkpoint", "layers": layers}, {})
+    from sparse8.pruning import layers_named
+
+    checkpoint = formats.read_checkpoint(path)
+    layers, refusals = [], []
+    for name in layers_named(checkpoint, names) if names else checkpoint.layers:
+        try:
+            matrix = checkpoint.matrix(name)
+            weight = matrix.read()
+        except FormatError as error:
+            refusals.append(f"layer {shown(name)}: {error}")
+            continue
+        zeros = 1 - np.count_nonzero(weight) / (weight.size or 1)
+        layers.append({"name": name, "shape": matrix.shape, "dtype": matrix.dtype, "zeros": zeros})
+    return Found({"kind": "checkpoint", "layers": layers, "refusals": refusals}, {})

@@ -47,6 +47,8 @@ def _print_checkpoint(report: Report) -> None:
         for each in layers
     )
     print_table(("layer", "shape", "type", "zeros"), rows)
+    for refusal in report["refusals"]:
+        say(f"Can't read {refusal}")
     weights = sum(math.prod(each["shape"]) for each in layers)
     say("")
     say(f"A checkpoint of {counted(len(layers), 'layer')}, with {weights:,} weights.")

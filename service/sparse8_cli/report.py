@@ -44,6 +44,7 @@ def describe(study: Study, trial: Trial, file: Path) -> dict[str, Any]:
                 "in_features": layer.in_features,
                 "transposed": original.transposed,
                 "bias": original.bias is not None,
+                "folded": original.folded,
                 "activation": original.activation,
                 "sparsity": layer.sparsity,
                 "error": asdict(errors),
@@ -75,6 +76,8 @@ def print_report(report: dict[str, Any]) -> None:
     for layer in layers:
         if layer["transposed"]:
             say(f"{layer['name']} was read as stored [in, out].")
+        for norm in layer["folded"]:
+            say(f"The batch norm {norm} is folded into {layer['name']}.")
         if not layer["bias"]:
             say(f"{layer['name']} has no bias.")
     before = size(sum(layer["float_bytes"] for layer in layers))

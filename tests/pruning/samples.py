@@ -2,6 +2,15 @@
 
 import numpy as np
 
+from sparse8 import pruning
+from sparse8.formats.checkpoints.checkpoint import Checkpoint
+from sparse8.formats.lazy_tensor import LazyTensor
+
+
+def find_layers(arrays, *arguments, **keywords):
+    checkpoint = Checkpoint.of({name: LazyTensor.of(array) for name, array in arrays.items()})
+    return pruning.find_layers(checkpoint, *arguments, **keywords)
+
 
 def float_layer(out_features=48, in_features=64, seed=0):
     random = np.random.default_rng(seed)

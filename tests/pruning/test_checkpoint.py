@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from sparse8 import Sparse8Error
-from sparse8.pruning.checkpoint import find_layers
-from tests.pruning.samples import float_layer
+from tests.pruning.samples import find_layers, float_layer
 
 SHAPES = {
     "net.0.attn.out": (8, 8),

@@ -9,12 +9,13 @@ from sparse8.advice import advising as advising
 from sparse8.errors import FormatError, ParameterError
 from sparse8.formats import json as json
 from sparse8.formats.atomic import write_atomically as write_atomically
+from sparse8.formats.checkpoints.folders import checkpoint_files as checkpoint_files
+from sparse8.formats.checkpoints.folders import read_checkpoint as read_checkpoint
 from sparse8.formats.contents import Contents as Contents
 from sparse8.formats.data import CsvOptions as CsvOptions
 from sparse8.formats.data import read_data as read_data
 from sparse8.formats.data import read_inputs as read_inputs
 from sparse8.formats.data import write_data as write_data
-from sparse8.formats.float_tensors import read_tensors as read_tensors
 from sparse8.formats.limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from sparse8.formats.limits import NO_LIMITS as NO_LIMITS
 from sparse8.formats.limits import Limits as Limits

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from sparse8.pruning.assembly import find_layers
 from sparse8.pruning.chain import DEFAULT_SPARSITY, Compressor
-from sparse8.pruning.checkpoint import find_layers
 from sparse8.pruning.float_layer import FloatLayer, calibration_rows
+from sparse8.pruning.picking import layers_named
 from sparse8.pruning.study import BATCHES, Study, Trial
 from sparse8.runtime.layer import SparseLinear
+from sparse8.spec.activations import NONE
 
-__all__ = ["BATCHES", "Study", "Trial", "compress", "find_layers"]
+__all__ = ["BATCHES", "Study", "Trial", "compress", "find_layers", "layers_named"]
 
 
 def compress(
@@ -18,7 +20,7 @@ def compress(
     block: tuple[int, int] = (1, 4),
     calibration: Any = None,
     *,
-    activation: str = "none",
+    activation: str = NONE,
     static: bool = False,
 ) -> SparseLinear:
     """Prune a float `[out, in]` matrix in blocks, and quantize it per channel.
@@ -26,7 +28,8 @@ def compress(
     `sparsity` is the share of blocks removed. Weights that are zero already stay zero.
     Without `calibration` the smallest blocks go. With it, sample inputs `[..., in]`, the blocks
     that matter least to the output go, and the rest are refitted to make up for them.
-    `static` also stores input and output pairs, chosen from the samples.
+    `static` also stores input and output pairs, chosen from the samples. Without it, the layer
+    quantizes each row of its input apart.
     """
     layer = FloatLayer.parse(weight, bias, activation)
     rows = None if calibration is None else calibration_rows(calibration, layer)

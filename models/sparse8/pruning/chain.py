@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from sparse8.advice import option
 from sparse8.errors import ParameterError, shown
+from sparse8.formats.weights import pair_fields
 from sparse8.pruning import refit
 from sparse8.pruning.blocks import has_blocks_to_lose, largest_blocks
 from sparse8.pruning.float_layer import FloatLayer, distinct_rows, require_rows, rows_needed
@@ -46,7 +48,9 @@ class Compressor:
             widest = max(layer.in_features for layer in layers)
             require_rows(len(distinct_rows(rows)), rows_needed(widest), widest)
         elif static:
-            raise ParameterError("static needs calibration, to choose the pairs from")
+            raise ParameterError(
+                f"{option('static')} needs {option('calibration')}, to choose the pairs from"
+            )
 
     def compress(
         self, sparsities: Sequence[float], progress: Callable[[float], None] = lambda share: None
@@ -89,22 +93,33 @@ def quantize_weights(weight: Array) -> tuple[Array, Array]:
 
 
 def _quantized(layer: FloatLayer, block: tuple[int, int], pairs: dict[str, Any]) -> LayerState:
-    weight, scales = quantize_weights(layer.weight)
+    weights = _on_its_grid(layer) or (*quantize_weights(layer.weight), 0)
+    if not pairs:
+        # Apart, so that one outlier row can't coarsen the others in its batch.
+        pairs = pair_fields("input", layer.input_pair) or {"dynamic": "row"}
     activation = None if layer.activation == NONE else layer.activation
-    return state_from_dense(
-        weight, scales, bias=layer.bias, block=block, activation=activation, **pairs
-    )
+    return state_from_dense(*weights, bias=layer.bias, block=block, activation=activation, **pairs)
+
+
+def _on_its_grid(layer: FloatLayer) -> tuple[Array, Array, Array] | None:
+    """A layer that came as int8 keeps its numbers, unless a refit or a fold has moved them."""
+    if layer.grid is None or not values.is_scale(layer.grid[0]).all():
+        return None
+    scales, zero_points = (array[:, None].astype(np.float32) for array in layer.grid)
+    weight = np.clip(np.rint(layer.weight / scales) + zero_points, -128, 127)
+    is_exact = np.array_equal((weight - zero_points) * scales, layer.weight)
+    return (weight.astype(np.int8), *layer.grid) if is_exact else None
 
 
 def _pair(side: str, tensor: Array) -> dict[str, Any]:
-    scale, zero_point = choose_qparams(*min_max(tensor))
-    return {f"{side}_scale": scale, f"{side}_zero_point": zero_point}
+    return pair_fields(side, choose_qparams(*min_max(tensor)))
 
 
 def _share(sparsity: Any) -> float:
     share = float(values.single(sparsity, "sparsity", ParameterError))
     if not 0 <= share < 1:
         raise ParameterError(
-            f"sparsity is {shown(sparsity)}; it must be at least 0 and below 1, such as 0.8"
+            f"{option('sparsity')} is {shown(sparsity)}; "
+            "it must be at least 0 and below 1, such as 0.8"
         )
     return share

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from sparse8.advice import option
 from sparse8.errors import ParameterError, StateError, TensorError
 from sparse8.spec import values
 from sparse8.spec.activations import ACTIVATIONS
+from sparse8.spec.parameters import Pair
 from sparse8.spec.values import Array
 
 FEWEST_ROWS = 16
@@ -24,6 +26,11 @@ class FloatLayer:
     activation: str
     name: str
     transposed: bool
+    folded: tuple[str, ...] = ()
+    """The batch norms that it has absorbed."""
+    grid: tuple[Array, Array] | None = None
+    """The scales and zero points that it came quantized with."""
+    input_pair: Pair | None = None
 
     @classmethod
     def parse(
@@ -73,11 +80,11 @@ class FloatLayer:
 
 def calibration_rows(samples: Any, layer: FloatLayer) -> Array:
     """Sample inputs of any rank, as float32 `[rows, in_features]`."""
-    x = values.finite_floats(samples, "calibration", TensorError)
+    x = values.finite_floats(samples, option("calibration"), TensorError)
     if x.shape[-1:] != (layer.in_features,):
         message = (
-            f"calibration has shape {list(x.shape)}; it must be [rows, {layer.in_features}], "
-            f"the inputs of {layer.name}"
+            f"{option('calibration')} has shape {list(x.shape)}; "
+            f"it must be [rows, {layer.in_features}], the inputs of {layer.name}"
         )
         if x.shape[-1:] == (layer.out_features,):
             message += ". If the weights are stored [in, out], they must be read transposed"
@@ -99,7 +106,7 @@ def distinct_rows(x: Array) -> Array:
 def require_rows(found: int, needed: int, in_features: int) -> None:
     if found < needed:
         raise TensorError(
-            f"calibration has {found} distinct rows; a sound refit of {in_features} input "
-            f"features needs at least {needed}, and gains from {2 * max(in_features, needed)} "
-            "or more"
+            f"{option('calibration')} has {found} distinct rows; a sound refit of "
+            f"{in_features} input features needs at least {needed}, and gains from "
+            f"{2 * max(in_features, needed)} or more"
         )

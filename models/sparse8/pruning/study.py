@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sparse8.advice import option, warn
 from sparse8.errors import ParameterError, shown
 from sparse8.pruning.blocks import sparsity_of
 from sparse8.pruning.chain import DEFAULT_SPARSITY, Compressed, Compressor, quantize_weights
@@ -30,6 +31,7 @@ BATCHES = (1, 64)
 RANDOM_ROWS = 256
 RUNS, HELD_OUT_EVERY = 20, 5
 TIMING_SECONDS = 0.1
+MOSTLY_ERROR = 0.5
 ALREADY_PRUNED = 0.25  # a few dead channels leave fewer empty blocks than this
 
 
@@ -83,12 +85,28 @@ class Study:
         self.held_out = held_out
         self._progress = progress
 
-    def choose(self, sparsity: float | None, max_error: float | None) -> Trial:
-        """With neither given, layers that came pruned lose nothing more."""
+    def choose(self, sparsities: Sequence[float], max_error: float | None) -> Trial:
+        """One sparsity, or one a layer. With none, layers that came pruned lose nothing more."""
+        trial = self._chosen(sparsities, max_error)
+        if (error := trial.errors[-1].total) >= MOSTLY_ERROR:
+            samples = f", or give {option('calibration')}" * (self.compressor.rows is None)
+            warn(
+                f"the result is mostly error: its output is {error:.0%} off the float model's. "
+                f"Lower {option('sparsity')}{samples}"
+            )
+        return trial
+
+    def _chosen(self, sparsities: Sequence[float], max_error: float | None) -> Trial:
+        layers = len(self.compressor.layers)
         if max_error is not None:
             return self.sparsest_within(max_error)
-        if sparsity is not None:
-            return self.uniform_trial(sparsity)
+        if len(sparsities) not in (0, 1, layers):
+            raise ParameterError(
+                f"{option('sparsity')} is given {len(sparsities)} times for {layers} "
+                f"layer{'s' * (layers > 1)}; give it once, or once for each layer"
+            )
+        if sparsities:
+            return self.trial([*sparsities] * (layers // len(sparsities)))
         found = (
             sparsity_of(layer.weight, self.compressor.block) for layer in self.compressor.layers
         )
@@ -106,12 +124,13 @@ class Study:
         """Bisect the whole percentages for the last one whose error is at most `max_error`."""
         if not 0 < max_error < 1:
             raise ParameterError(
-                f"max_error is {shown(max_error)}; it must be above 0 and below 1, such as 0.1"
+                f"{option('max_error')} is {shown(max_error)}; "
+                "it must be above 0 and below 1, such as 0.1"
             )
         best = self.uniform_trial(0)
         if best.errors[-1].total > max_error:
             raise ParameterError(
-                f"max_error is {shown(max_error)}; it must be at least "
+                f"{option('max_error')} is {shown(max_error)}; it must be at least "
                 f"{best.errors[-1].total:.3g}, the error of quantizing with no pruning"
             )
 

@@ -79,10 +79,10 @@ def _read(path: Path, features: int | None, csv: CsvOptions) -> Array | dict[str
     with blaming(shown(str(path))):
         if not data:
             raise FormatError("it is empty")
-        return _archive(data) if is_zip else table.read(data, features, csv)
+        return read_archive(data) if is_zip else table.read(data, features, csv)
 
 
-def _archive(data: bytes) -> dict[str, Array]:
+def read_archive(data: bytes) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = archive.infolist()

@@ -1,0 +1,104 @@
+"""A checkpoint's picked layers as a float chain that computes what the model does."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import pairwise, zip_longest
+
+from sparse8.advice import option, warn
+from sparse8.errors import FormatError, ParameterError, StateError, shown
+from sparse8.formats.checkpoints.checkpoint import Checkpoint
+from sparse8.formats.contents import blaming, unseen_warning
+from sparse8.pruning.batch_norm import BatchNorm
+from sparse8.pruning.float_layer import FloatLayer
+from sparse8.pruning.picking import resolve
+from sparse8.pruning.reading import read_layer
+from sparse8.pruning.surroundings import Step, Surroundings
+from sparse8.spec.activations import NONE
+from sparse8.spec.values import Array
+
+
+def find_layers(
+    checkpoint: Checkpoint,
+    names: Sequence[str],
+    activations: Sequence[str] = (),
+    transposed: bool | None = None,
+    bias: Array | None = None,
+    ignored: Collection[str] = (),
+) -> list[FloatLayer]:
+    """The named layers as a chain; with no names, the whole model.
+
+    `transposed` says that weights are stored `[in, out]`; with None, the file must tell.
+    `bias` stands in for the file's own. `ignored` names modules and tensors that have no effect.
+    """
+    picks = resolve(checkpoint, names, activations)
+    if bias is not None and len(picks) > 1:
+        raise ParameterError(
+            f"{option('bias')} is given for {len(picks)} layers; it can go with only one"
+        )
+    parts: list[FloatLayer | BatchNorm] = []
+    for pick in picks:
+        with blaming(f"layer {shown(pick.name)}"):
+            if pick.module and not pick.key:
+                parts.append(BatchNorm.read(checkpoint, pick.module))
+            else:
+                parts.append(read_layer(checkpoint, pick, transposed, bias, ignored))
+    _check_widths([part for part in parts if isinstance(part, FloatLayer)])
+
+    around = Surroundings(checkpoint, picks, ignored)
+    with blaming(f"layer {shown(picks[0].name)}"):
+        steps: list[FloatLayer | BatchNorm | Step] = [*around.ahead(picks[0], not names)]
+    is_unsure = False
+    for pick, part, following in zip_longest(picks, parts, picks[1:]):
+        with blaming(f"layer {shown(pick.name)}"):
+            if following is None:
+                steps += part, *around.behind(pick, not names)
+                continue
+            width = part.out_features if isinstance(part, FloatLayer) else len(part.gain)
+            between, is_open = around.between(pick, following, width)
+        steps += part, *between
+        is_unsure |= is_open
+    layers = _folded(checkpoint, steps)
+    if is_unsure:
+        chain = [layer.name for layer in layers], [layer.activation for layer in layers]
+        warn(unseen_warning("that is in the model's code", *chain))
+    return layers
+
+
+def _check_widths(layers: Sequence[FloatLayer]) -> None:
+    for before, after in pairwise(layers):
+        if after.in_features != before.out_features:
+            raise StateError(
+                f"{shown(after.name)} takes {after.in_features} features; to follow "
+                f"{shown(before.name)} in a chain it must take {before.out_features}"
+            )
+
+
+def _folded(
+    checkpoint: Checkpoint, steps: Sequence[FloatLayer | BatchNorm | Step]
+) -> list[FloatLayer]:
+    """A norm folds into the layer before it or, past an activation, into the one after."""
+    layers: list[FloatLayer] = []
+    waiting: list[BatchNorm] = []
+    for step in steps:
+        can_extend = layers and layers[-1].activation == NONE
+        if isinstance(step, FloatLayer):
+            while waiting:
+                step = waiting.pop().before(step)
+            layers.append(step)
+        elif isinstance(step, str):
+            if step != NONE and not can_extend:
+                raise FormatError(f"{step} must follow a linear layer that has no other activation")
+            if step != NONE:
+                layers[-1] = replace(layers[-1], activation=step)
+        else:
+            norm = step if isinstance(step, BatchNorm) else BatchNorm.read(checkpoint, step)
+            if can_extend:
+                layers[-1] = norm.after(layers[-1])
+            else:
+                waiting.append(norm)
+    if waiting:
+        raise FormatError(
+            f"the batch norm {shown(waiting[0].name)} follows the last activation, "
+            "so no layer can absorb it; pick the layers without it"
+        )
+    return layers

@@ -1,0 +1,143 @@
+"""One linear layer from a checkpoint: its weight, bias and layout, with no tensor left over."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from sparse8.advice import option, warn
+from sparse8.errors import FormatError, ParameterError, shown
+from sparse8.formats.checkpoints.checkpoint import Checkpoint
+from sparse8.formats.checkpoints.parameters import Parameters
+from sparse8.formats.pytorch.modules import Module, join
+from sparse8.pruning.float_layer import FloatLayer
+from sparse8.pruning.picking import Pick, listed
+from sparse8.spec.activations import NONE
+from sparse8.spec.parameters import Pair, given_pair
+from sparse8.spec.values import Array
+
+# GPT-2 stores these [in, out], and other models store the same names [out, in].
+_GPT_NAMES = (".c_attn", ".c_proj", ".c_fc", ".q_attn")
+_LINEAR_CLASSES = "Linear", "NonDynamicallyQuantizableLinear", "Embedding"
+_BIAS_NAMES = {"weight|kernel": "bias", "coef": "intercept", r"^[wW](?=[\d_]|$)": "b"}
+
+
+def read_layer(
+    checkpoint: Checkpoint,
+    pick: Pick,
+    transposed: bool | None,
+    bias: Array | None,
+    ignored: Collection[str],
+) -> FloatLayer:
+    assert pick.key
+    parameters = Parameters(checkpoint.tensors)
+    weight = parameters.read(pick.key)
+    grid = parameters.grid
+    if bias_key := _bias_key(parameters, pick.key):
+        own_bias = None if is_ignored(bias_key, ignored) else parameters.read(bias_key)
+        bias = own_bias if bias is None else bias
+    input_pair = _input_pair(checkpoint, parameters, pick.module) if grid else None
+    if pick.module:
+        _refuse_leftovers(checkpoint, pick.module, parameters.used, ignored)
+    if transposed is None:
+        transposed = not grid and _is_transposed(checkpoint, pick, weight.shape, bias)
+    layer = FloatLayer.parse(weight, bias, NONE, pick.name, transposed)
+    return replace(layer, grid=None if transposed else grid, input_pair=input_pair)
+
+
+def is_ignored(path: str, ignored: Collection[str]) -> bool:
+    """Whether it, or a module that it lies in, is named in full or by its end."""
+    return any(f".{name}." in f".{path}." for name in ignored)
+
+
+def _bias_key(parameters: Parameters, key: str) -> str | None:
+    owner, _, name = key.rpartition(".")
+    keys = (join(owner, re.sub(word, bias, name)) for word, bias in _BIAS_NAMES.items())
+    return next((other for other in keys if other != key and parameters.has(other)), None)
+
+
+def _input_pair(
+    checkpoint: Checkpoint, parameters: Parameters, module: Module | None
+) -> Pair | None:
+    """compressed-tensors keeps that of an int8 input, where it is static."""
+    keys = [join(module.path, f"input_{name}") for name in ("scale", "zero_point") if module]
+    if not keys or keys[0] not in checkpoint.tensors:
+        return None
+    parameters.used.update(keys)
+    zero_point = checkpoint.tensors[keys[1]].read() if keys[1] in checkpoint.tensors else 0
+    return given_pair(checkpoint.tensors[keys[0]].read(), zero_point, np.int8, "input_")
+
+
+def _refuse_leftovers(
+    checkpoint: Checkpoint, module: Module, used: Collection[str], ignored: Collection[str]
+) -> None:
+    prefix = f"{module.path}." if module.path else ""
+    unused = [key for key in checkpoint.tensors if key.startswith(prefix) and key not in used]
+    # A second parametrization changes the weight, though it may hold no tensor.
+    stacked = re.compile(re.escape(prefix) + r"parametrizations\.\w+\.1")
+    unused += [other.path for other in checkpoint.modules if stacked.fullmatch(other.path)]
+    if unused := [key for key in unused if not is_ignored(key, ignored)]:
+        raise FormatError(
+            f"it also has {listed(unused)}, which may change what it computes. Merge that into "
+            f"its weight and bias before saving, or, if it has no effect, give {option('ignore')} "
+            "with each name"
+        )
+
+
+def _is_transposed(
+    checkpoint: Checkpoint, pick: Pick, shape: tuple[int, ...], bias: Array | None
+) -> bool:
+    """Whether the weight is stored `[in, out]`."""
+    assert pick.key
+    ask = (
+        f"{option('no_transposed')} if it computes x @ weight.T + bias, "
+        f"or {option('transposed')} for x @ weight + bias"
+    )
+    if (module := pick.module) and module.kind:
+        if module.kind.startswith("transformers.") and module.class_name == "Conv1D":
+            return True
+        if module.is_torchs and module.class_name in _LINEAR_CLASSES:
+            return False
+        raise FormatError(f"{module.label} runs code or a hook that is not in the file; give {ask}")
+    layout = _layout_by_bias(shape, None if bias is None else bias.shape)
+    if layout is None:
+        layout = _layout_of_neighbours(checkpoint, pick.name)
+    if layout is not None:
+        return layout
+    is_square = len(shape) == 2 and shape[0] == shape[1]
+    if is_square and _has_gpt_name(pick.name):
+        raise ParameterError(f"the file doesn't show how this square weight is stored; give {ask}")
+    is_kernel = pick.key.endswith("kernel")  # as Keras and Flax name theirs
+    if is_square and not is_kernel and not pick.key.endswith("weight"):
+        warn(f"the square {shown(pick.name)} is read as [out, in]; to settle that, give {ask}")
+    return is_kernel
+
+
+def _layout_by_bias(weight: tuple[int, ...], bias: tuple[int, ...] | None) -> bool | None:
+    if bias is None or len(weight) != 2 or weight[0] == weight[1]:
+        return None
+    return bias == weight[1:]
+
+
+def _layout_of_neighbours(checkpoint: Checkpoint, name: str) -> bool | None:
+    """That of the nearest layer of the same family that shows its own."""
+    related = sorted({name, *(n for n in checkpoint.layers if _family(n) == _family(name))})
+    places = {other: place for place, other in enumerate(related)}
+    parameters = Parameters(checkpoint.tensors)
+    for other in sorted(related, key=lambda other: abs(places[other] - places[name])):
+        key = checkpoint.layers.get(other)
+        if key and (bias_key := _bias_key(parameters, key)):
+            layout = _layout_by_bias(parameters.describe(key)[0], parameters.describe(bias_key)[0])
+            if layout is not None:
+                return layout
+    return None
+
+
+def _family(name: str) -> tuple[list[str], bool]:
+    """A head need not be stored as its body is."""
+    return name.split(".")[:-1][:1], _has_gpt_name(name)
+
+
+def _has_gpt_name(name: str) -> bool:
+    return f".{name}".endswith(_GPT_NAMES)
