@@ -108,7 +108,7 @@ class Client(_BaseClient[httpx.Client]):
         format: str | None = None,
         layers: Sequence[str] | None = None,
     ) -> dict[str, Any]:
-        """Store a path, bytes, a layer, a model, a state or PyTorch's 12-tuple as a new version."""
+        """Store a path, bytes, a layer, a model, a network or a state as a new version."""
         return self._send(calls.upload(name, source, format, layers))
 
     def infer(

@@ -33,8 +33,11 @@ def encode_source(source: Any, format: str | None) -> tuple[str, bytes]:
         return format or format_of(path), path.read_bytes()
     if isinstance(source, bytes | bytearray):
         return format or "json", bytes(source)
-    if format not in (None, "json"):
+    own_format = "safetensors" if hasattr(source, "to_safetensors") else "json"
+    if format not in (None, own_format):
         raise ClientError(f"format is {format!r}; it applies only to a path or to bytes")
+    if own_format == "safetensors":  # a network
+        return own_format, source.to_safetensors()
     if isinstance(source, Mapping):
         document = dict(source)
     else:
@@ -61,7 +64,7 @@ def _fields(layer: Any) -> dict[str, Any]:
         return dict(zip(PYTORCH_FIELDS, layer, strict=True))
     raise ClientError(
         f"the source is of type {type(layer).__name__}; it must be a path, bytes, a layer, "
-        "a model, a mapping of the fields or PyTorch's 12-tuple"
+        "a model, a network, a mapping of the fields or PyTorch's 12-tuple"
     )
 
 

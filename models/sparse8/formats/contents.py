@@ -153,8 +153,8 @@ def _as_names(given: Any) -> list[str]:
 
 def cannot_chain(following: str, operator: str) -> FormatError:
     return FormatError(
-        f"the file has {operator} between it and {shown(following)}. If that is a ReLU, a GELU "
-        "or nothing, add :relu, :gelu or :none to this layer's name; a chain runs nothing else, "
+        f"the file has {operator} between it and {shown(following)}. If that is an activation "
+        f"of ours or nothing, add {_ENDINGS} to this layer's name; a chain runs nothing else, "
         "so otherwise pick the layers one at a time"
     )
 

@@ -14,7 +14,7 @@ import numpy as np
 from sparse8.errors import FormatError
 from sparse8.formats.operators import Bounds, Operator
 from sparse8.formats.weights import pair_fields
-from sparse8.spec.activations import GELU, RELU
+from sparse8.spec.activations import RELU
 from sparse8.spec.parameters import Pair
 from sparse8.spec.state import LayerState
 from sparse8.spec.values import LARGEST_FLOAT, Array
@@ -46,11 +46,11 @@ def check_takes(step: Operator, written: Pair | None) -> None:
 
 def can_follow(tail: Sequence[Operator], step: Operator) -> bool:
     """Whether `step` folds into a layer that so far is `tail`: a product, and what follows it."""
-    if step.role in ("recode", "identity", "relu"):
+    if step.role in ("recode", "identity") or step.activation == RELU:
         return True
-    if any(each.role == "gelu" for each in tail):
+    if any(each.bends for each in tail):
         return step.role == "clip" and step.width == 1
-    return step.role in ("bias", "clip", "gelu") and step.width in (1, *tail[0].shape[:1])
+    return step.role in ("bias", "clip", "activation") and step.width in (1, *tail[0].shape[:1])
 
 
 def fold(
@@ -72,10 +72,8 @@ def fold(
             ending.add(step.bias())
         if step.bounds:
             ending.clip(step.bounds())
-        if step.role == "relu":
-            ending.clip(_NOT_NEGATIVE)
-        if step.role == "gelu":
-            ending.gelu()
+        if step.activation:
+            ending.activate(step.activation)
         if written := step.gives():
             ending.round(written)
     fields = ending.fields(keeps_range) | pair_fields("input", input_pair)
@@ -95,6 +93,7 @@ class _Ending:
         self.bias: Array | None = None
         self._stages = {"linear": _UNBOUNDED, "output": _UNBOUNDED}
         self._stage = "linear"
+        self._activation: str | None = None
         # The latest pair may yet be the output pair, so its range and the clips after it wait.
         self._pair: Pair | None = None
         self._waiting: list[Bounds] = []
@@ -109,9 +108,11 @@ class _Ending:
     def clip(self, bounds: Bounds) -> None:
         self._waiting.append(bounds)
 
-    def gelu(self) -> None:
+    def activate(self, activation: str) -> None:
+        if activation == RELU:
+            return self.clip(_NOT_NEGATIVE)
         self._drop_pair()
-        self._stage = "output"
+        self._stage, self._activation = "output", activation
 
     def round(self, pair: Pair) -> None:
         if pair != self._pair:
@@ -134,8 +135,8 @@ class _Ending:
                 if (finite != absent).any():
                     finite = finite[:1] if (finite == finite[0]).all() else finite
                     fields[f"{stage}_{name}"] = finite if stage == "linear" else finite.item()
-        if self._stage == "output":
-            fields["activation"] = GELU
+        if self._activation:
+            fields["activation"] = self._activation
         elif "linear_min" in fields and fields["linear_min"].min() == 0:
             fields["activation"] = RELU
             if fields["linear_min"].size == 1:

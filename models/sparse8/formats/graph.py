@@ -53,7 +53,7 @@ class Graph:
             entries = {
                 name: Entry(
                     step.shape,
-                    partial(self._decode, step, gelu=False),
+                    partial(self._decode, step, may_bend=False),
                     partial(self._decode_before, step),
                 )
                 for name, step in self.layers.items()
@@ -62,7 +62,9 @@ class Graph:
         names = {step: name for name, step in self.layers.items()}
         return Contents(
             {
-                names[step]: Entry(step.shape, partial(self._decode, step, gelu=True, ahead=ahead))
+                names[step]: Entry(
+                    step.shape, partial(self._decode, step, may_bend=True, ahead=ahead)
+                )
                 for step, ahead in chain.items()
             }
         )
@@ -84,7 +86,7 @@ class Graph:
         after = self._next(step.outputs[0])
         return after is not None and after.role == "linear"
 
-    def _tail(self, layer: Operator, gelu: bool = True) -> list[Operator]:
+    def _tail(self, layer: Operator, may_bend: bool = True) -> list[Operator]:
         """The layer, and the steps after it that fold into it."""
         tail = [layer]
         for step in self.followers(layer):
@@ -92,7 +94,7 @@ class Graph:
                 # A chain hands on an output pair, so a later pair must take its place.
                 if self._feeds_layer(step) and not any(each.role == "recode" for each in tail):
                     break
-            elif not can_follow(tail, step) or (step.role == "gelu" and not gelu):
+            elif not can_follow(tail, step) or (step.bends and not may_bend):
                 break
             tail.append(step)
         return tail
@@ -139,7 +141,7 @@ class Graph:
                 elif user.role != "linear" and user not in seen:
                     seen.add(user)
                     pending.append((user, (*passed, user)[:_LONGEST_TAIL]))
-        state = self._decode(layer, gelu=route is not None)
+        state = self._decode(layer, may_bend=route is not None)
         if target and route and not is_stated:
             kept = state.defaults.pair("output") or target.takes()
             for step in route:
@@ -148,8 +150,8 @@ class Graph:
                     raise cannot_chain(following, step.label)
         return state
 
-    def _decode(self, layer: Operator, gelu: bool, ahead: Pair | None = None) -> LayerState:
-        tail = self._tail(layer, gelu)
+    def _decode(self, layer: Operator, may_bend: bool, ahead: Pair | None = None) -> LayerState:
+        tail = self._tail(layer, may_bend)
         last = next(step for step in reversed(tail) if step.role != "identity")
         written, after = last.gives(), self._next(tail[-1].outputs[0])
         feeds_layer = self._feeds_layer(tail[-1])

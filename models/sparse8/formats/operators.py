@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from sparse8.errors import shown
 from sparse8.formats.weights import Weights
+from sparse8.spec.activations import RELU
 from sparse8.spec.parameters import Pair
 from sparse8.spec.values import Array
 
-Role = Literal["linear", "bias", "clip", "relu", "gelu", "recode", "identity", "enter", "other"]
+Role = Literal["linear", "bias", "clip", "activation", "recode", "identity", "enter", "other"]
 """`recode` quantizes or dequantizes a layer's output; `enter` quantizes the next one's input."""
 Bounds = tuple[Array | float, Array | float]
 """The least and the greatest value, each for all channels or for each."""
@@ -33,6 +34,7 @@ class Operator:
     weights: Callable[[], Weights] | None = None
     bias: Callable[[], Array] | None = None
     bounds: Callable[[], Bounds] | None = None
+    activation: str | None = None
     shape: tuple[int, ...] = ()
     """Of a layer's weight, as `[out, in]`."""
     width: int = 1
@@ -41,6 +43,11 @@ class Operator:
     """The state's fields that say how a layer with no input pair chooses one."""
     inexact: str | None = None
     """Why a network can't take it: in a chain, types, ranks and small roundings may change."""
+
+    @property
+    def bends(self) -> bool:
+        """Whether it is an activation that bounds can't stand for, as they do for a ReLU."""
+        return self.activation not in (None, RELU)
 
     @property
     def label(self) -> str:

@@ -15,6 +15,8 @@ class Format(NamedTuple):
     module: str
     writable: bool
     holds_networks: bool = False
+    dense: bool = False
+    """Whether it stores the absent blocks too, so that a small model can make a huge file."""
     refers_to_files: bool = False
     """Whether `scan` takes the folder that the file's other files are in."""
 
@@ -29,9 +31,15 @@ _ROWS = (
         "safetensors", (".safetensors",), "sparse8.formats.safetensors", True, holds_networks=True
     ),
     Format("pytorch", (".pt", ".pth", ".ckpt", ".pth.tar"), "sparse8.formats.pytorch", False),
-    Format("qcir", (".qcir",), "sparse8.formats.qcir", True),
+    Format("qcir", (".qcir",), "sparse8.formats.qcir", True, dense=True),
     Format(
-        "onnx", (".onnx",), "sparse8.formats.onnx", True, holds_networks=True, refers_to_files=True
+        "onnx",
+        (".onnx",),
+        "sparse8.formats.onnx",
+        True,
+        holds_networks=True,
+        dense=True,
+        refers_to_files=True,
     ),
 )
 FORMATS = {row.name: row for row in _ROWS}

@@ -44,3 +44,8 @@ ACTIVATIONS = {
     RELU: Activation(lambda x: np.maximum(x, 0), "Relu", "ReLU"),
     GELU: Activation(_gelu, "Gelu", "GELU", only_clips=False),
 }
+
+
+def of_operator(operator: str) -> str | None:
+    """The activation that an ONNX or QCIR operator is, if any."""
+    return next((name for name, row in ACTIVATIONS.items() if row.operator == operator), None)

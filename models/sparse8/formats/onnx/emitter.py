@@ -8,7 +8,7 @@ from onnx import GraphProto, helper, numpy_helper
 
 from sparse8.errors import FormatError
 from sparse8.formats.onnx import formulas
-from sparse8.spec.activations import ACTIVATIONS, GELU
+from sparse8.spec.activations import ACTIVATIONS, NONE
 from sparse8.spec.calls import LayerCall
 from sparse8.spec.parameters import ONNX_RULE, Pair, zero_point_shift
 from sparse8.spec.state import WEIGHT_OFFSET, LayerState
@@ -68,6 +68,13 @@ class Emitter:
             self._numbers[number] = self.constant(f"sparse8/{number:g}", np.float32(number))
         return self._numbers[number]
 
+    def activation(self, activation: str, x: str, prefix: str) -> str:
+        if forms := formulas.ACTIVATION_FORMS.get(activation):
+            return self.formula(forms[0], prefix, {"x": x})
+        if operator := ACTIVATIONS[activation].operator:
+            return self.node(operator, [x], prefix)
+        raise FormatError(f"ONNX has no form for the activation {activation}")
+
     def layer(self, name: str, state: LayerState, call: LayerCall, x: str, output: str) -> None:
         if call.output_dtype is np.int32:
             raise FormatError("a layer with INT32 output can't be written as ONNX")
@@ -75,10 +82,8 @@ class Emitter:
         if state.bias is not None:
             y = self.node("Add", [y, self.constant(f"{name}/bias", state.bias)], f"{name}/biased")
         y = self._clip(name, y, state.linear_min, state.linear_max)
-        if call.activation == GELU:  # the operator needs opset 20
-            y = self.formula(formulas.GELUS[0], f"{name}/gelu", {"x": y})
-        elif operator := ACTIVATIONS[call.activation].operator:
-            y = self.node(operator, [y], f"{name}/{call.activation}")
+        if call.activation != NONE:
+            y = self.activation(call.activation, y, f"{name}/{call.activation}")
         y = self._clip(name, y, state.output_min, state.output_max)
         if call.output_pair:
             pair = self._pair(f"{name}/output", call.output_pair, call.output_dtype)

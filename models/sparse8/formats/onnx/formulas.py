@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
+from sparse8.spec.activations import GELU
 from sparse8.spec.values import SMALLEST_NORMAL
 
 
@@ -42,8 +43,11 @@ _FACTORS: tuple[tuple[str | float, ...], ...] = (
     ("x", 0.5, "sum"),
     ("sum", 0.5, "x"),
 )
-#: x * (1 + erf(x / sqrt(2))) * 0.5, with its three factors in any order.
-GELUS = tuple(_gelu(scaling, *factors) for scaling in _SCALINGS for factors in _FACTORS)
+#: The activations that tools write as several operators. We write the first form of each.
+ACTIVATION_FORMS: dict[str, tuple[Formula, ...]] = {
+    # x * (1 + erf(x / sqrt(2))) * 0.5, with its factors in any order. `Gelu` needs opset 20.
+    GELU: tuple(_gelu(scaling, *factors) for scaling in _SCALINGS for factors in _FACTORS),
+}
 
 _SUMS = line("sums", "MatMulInteger", "q", "w", "zero", "w_zero")
 _FLOATS = line("floats", "Cast", "sums", to=TensorProto.FLOAT)

@@ -16,6 +16,7 @@ from sparse8.formats.onnx.matching import matches
 from sparse8.formats.onnx.nodes import attribute, kind, operands
 from sparse8.formats.onnx.products import Products
 from sparse8.formats.operators import Bounds, Operator
+from sparse8.spec import activations
 from sparse8.spec.network import names_read
 from sparse8.spec.values import Array
 
@@ -44,7 +45,7 @@ class _Lowering:
         if product := self._products.ending_at(node):
             self.inner.update(product.inner)
             return product
-        return self._elementwise(step, node) or step
+        return self._activation(step, node) or self._elementwise(step, node) or step
 
     def _elementwise(self, step: Operator, node: NodeProto) -> Operator | None:
         constants, names = self._constants, operands(node, 8)
@@ -59,10 +60,6 @@ class _Lowering:
                 return unary(role="identity")
             case "Cast" if constants.type_of(x) == type_name(attribute(node, "to", "i", 0)):
                 return unary(role="identity")
-            case "Relu":
-                return unary(role="relu")
-            case "Gelu" if attribute(node, "approximate", "s", b"none") == b"none":
-                return unary(role="gelu")
             case "Clip" if all(constants.width(name) == 1 for name in names[1:3] if name):
                 return unary(role="clip", bounds=partial(self._clip_bounds, node))
             case "Add" | "BiasGelu" | "Max" | "Min" if len(node.input) == 2:
@@ -73,11 +70,20 @@ class _Lowering:
                 return self._quantized_bias(step, names[:3], names[3:6], names[6:]) or (
                     self._quantized_bias(step, names[3:6], names[:3], names[6:])
                 )
-            case "Mul":
-                for formula in formulas.GELUS:
-                    for match in matches(formula, y, constants):
-                        self.inner.update(match.inner)
-                        return unary(role="gelu", operator="Gelu", inputs=[match.names["x"]])
+        return None
+
+    def _activation(self, step: Operator, node: NodeProto) -> Operator | None:
+        ending = partial(replace, step, role="activation")
+        # An attribute would make it another function, but for this one's default.
+        is_plain = all((item.name, item.s) == ("approximate", b"none") for item in node.attribute)
+        if (name := activations.of_operator(kind(node))) and is_plain:
+            return ending(activation=name, inputs=operands(node, 1))
+        for name, forms in formulas.ACTIVATION_FORMS.items():
+            for form in (each for each in forms if each[-1].operator == kind(node)):
+                for match in matches(form, node.output[0], self._constants):
+                    self.inner.update(match.inner)
+                    operator = activations.ACTIVATIONS[name].operator or name
+                    return ending(activation=name, operator=operator, inputs=[match.names["x"]])
         return None
 
     def _are_constant(self, names: Iterable[str]) -> bool:
@@ -93,8 +99,10 @@ class _Lowering:
             return replace(step, role="clip", bounds=lambda: (self._bound(vector), math.inf))
         if kind(node) == "Min":
             return replace(step, role="clip", bounds=lambda: (-math.inf, self._bound(vector)))
-        step.role = "bias" if kind(node) == "Add" else "gelu"
-        return replace(step, bias=partial(self._constants.real, vector))
+        step.bias = partial(self._constants.real, vector)
+        if kind(node) == "BiasGelu":
+            return replace(step, role="activation", activation=activations.GELU)
+        return replace(step, role="bias")
 
     def _quantized_bias(
         self, step: Operator, x: list[str], bias: list[str], output_pair: list[str]

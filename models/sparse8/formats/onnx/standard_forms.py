@@ -3,9 +3,9 @@
 from onnx import NodeProto, helper
 
 from sparse8.errors import FormatError, shown
-from sparse8.formats.onnx import formulas
 from sparse8.formats.onnx.emitter import Emitter
 from sparse8.formats.onnx.nodes import MICROSOFT_DOMAIN, attribute, label, operands
+from sparse8.spec.activations import GELU
 
 #: For `QLinear<operator>`: where its 8-bit operands are, each before its pair; and its last pair.
 _QUANTIZED = {
@@ -29,7 +29,7 @@ def standardize(node: NodeProto, emitter: Emitter, opset: int) -> None:
     if len(node.output) != 1 or not node.input:
         raise not_standard(node)
     if operator == node.op_type == "Gelu":
-        emitter.formula(formulas.GELUS[0], node.output[0], {"x": node.input[0]})
+        emitter.activation(GELU, node.input[0], node.output[0])
     elif is_quantized and operator == "Concat":
         _through_floats(node, operator, tuple(range(2, len(node.input), 3)), 0, emitter)
     elif is_quantized and operator in _QUANTIZED and not is_other_opset:

@@ -11,7 +11,7 @@ from sparse8.formats.operators import Bounds, Operator, Role
 from sparse8.formats.qcir.codec import Document, Node
 from sparse8.formats.qcir.tensors import Tensor
 from sparse8.formats.weights import Weights
-from sparse8.spec import values
+from sparse8.spec import activations, values
 from sparse8.spec.parameters import Pair
 from sparse8.spec.values import Array
 
@@ -20,8 +20,6 @@ _ROLES: dict[str, Role] = {
     "Quantize": "enter",
     "Dequantize": "recode",
     "Convert": "recode",
-    "Relu": "relu",
-    "Gelu": "gelu",
 }
 LOWER_BOUND, UPPER_BOUND = "ElementWiseMaximum", "ElementWiseMinimum"
 #: QCIR has no field for how a layer chooses its input pair, so its weight's name ends in these.
@@ -51,7 +49,8 @@ def _step(node: Node, document: Document, prefix: str) -> Operator:
     step.takes = partial(_pair, source)
     step.gives = partial(_pair, document.tensors[node.outputs[0]])
     if not constants:
-        step.role = _ROLES.get(node.operator, "other")
+        step.activation = activations.of_operator(node.operator)
+        step.role = "activation" if step.activation else _ROLES.get(node.operator, "other")
     elif node.operator == "FullyConnected" and len(constants) <= 2:
         weight, *bias = constants
         if len(weight.shape) == 2 and not weight.dtype.startswith("float"):

@@ -51,6 +51,8 @@ def document_of(states: Sequence[LayerState]) -> Document:
         steps += bounds.get("linear", [])
         if activation.operator:
             steps.append((activation.operator, f"{index}.{state.activation}", []))
+        elif state.activation not in (None, NONE):
+            raise FormatError(f"QCIR has no operator for the activation {state.activation}")
         steps += bounds.get("output", [])
         between = gives if activation.only_clips and not any(bounds.values()) else None
         for step in steps:

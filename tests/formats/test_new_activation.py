@@ -1,0 +1,42 @@
+"""The graph formats learn an activation from its row in the table, and from no other place."""
+
+import numpy as np
+import pytest
+
+from sparse8 import Sparse8Error, formats
+from sparse8.formats.onnx import formulas
+from sparse8.spec.activations import ACTIVATIONS, Activation
+from tests.formats import graphs
+from tests.formats.samples import CHAIN
+
+
+def chain_with(monkeypatch, name, operator):
+    monkeypatch.setitem(ACTIVATIONS, name, Activation(np.tanh, operator, only_clips=False))
+    return [CHAIN[0].replace(activation=name), CHAIN[1]]
+
+
+def activations_after_saving(chain, format):
+    return [state.activation for state in formats.read(formats.write(chain, format), format)]
+
+
+@pytest.mark.parametrize("format", formats.WRITABLE)
+def test_one_that_is_an_operator_needs_only_its_row(monkeypatch, format):
+    chain = chain_with(monkeypatch, "tanh", "Tanh")
+    assert activations_after_saving(chain, format) == ["tanh", None]
+
+
+def test_an_operator_with_a_setting_is_another_function(monkeypatch):
+    chain_with(monkeypatch, "elu", "Elu")
+    g = graphs.Builder()
+    y = g.Elu(g.qdq_product(g.paired(g.input(), 0.05, 128)), alpha=2.0)
+    assert graphs.operators(graphs.read(g.model(y)))[-1] == "Elu"
+
+
+def test_one_of_several_operators_is_refused_until_it_has_a_formula(monkeypatch):
+    chain = chain_with(monkeypatch, "silu", None)
+    for format in "onnx", "qcir":
+        with pytest.raises(Sparse8Error, match="for the activation silu"):
+            formats.write(chain, format)
+    form = formulas.line("gate", "Sigmoid", "x"), formulas.line("y", "Mul", "x", "gate")
+    monkeypatch.setitem(formulas.ACTIVATION_FORMS, "silu", (form,))
+    assert activations_after_saving(chain, "onnx") == ["silu", None]
