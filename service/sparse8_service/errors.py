@@ -7,6 +7,15 @@ class RequestError(Sparse8Error):
     code = "invalid_request"
 
 
+class AbandonedError(Sparse8Error):
+    """Only the log and the metrics ever see it."""
+
+    code = "abandoned"
+
+    def __init__(self) -> None:
+        super().__init__("the client left before its work began, so the work was dropped")
+
+
 class UnauthorizedError(Sparse8Error):
     code = "unauthorized"
 

@@ -1,6 +1,7 @@
 """What the core's operations return. The fields are named as the Open Inference Protocol's are."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -30,26 +31,32 @@ class ServerMetadata(BaseModel):
     isa: str = Field(description="The CPU path in use.")
 
 
-class Uploaded(BaseModel):
-    name: str
-    version: str
-    layers: list[LayerSummary]
-
-
 class TensorMetadata(BaseModel):
     name: str
     datatype: str
     shape: list[int]
 
 
-class ModelMetadata(BaseModel):
+class Description(BaseModel):
     name: str
     version: str = Field(description="The version that this describes.")
-    versions: list[str]
-    platform: str = "sparse8"
+    kind: Literal["chain", "network"]
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
     layers: list[LayerSummary]
+    dynamic: str | None = Field(None, description="A network's default for the parameter.")
+    left_out: dict[str, str] | None = Field(
+        None, description="A network's matrix products that stay on ONNX Runtime, and why."
+    )
+
+
+class Uploaded(Description):
+    warnings: list[str] = Field(description="Why the model may not be what was meant.")
+
+
+class ModelMetadata(Description):
+    versions: list[str]
+    platform: str = "sparse8"
 
 
 class TensorConfig(BaseModel):

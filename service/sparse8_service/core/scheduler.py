@@ -1,17 +1,22 @@
-"""Decides where each call runs, and merges the calls that are waiting for the same model.
+"""Decides where each call runs, and merges the calls that are waiting for the same chain.
 
 Requests that arrive in one turn of the event loop are dispatched together at the end of that turn,
 so nothing ever waits for company. If they are short, they run on the loop, which saves two thread
-hops. Otherwise they join the model's backlog, which a thread works through one call at a time.
+hops. Otherwise they wait in a lane. A network's calls always do, and never merge.
 """
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from sparse8.runtime import Model, Plan
+from sparse8.errors import LimitError, TimeLimitError
+from sparse8.runtime import Model, Network, NetworkPlan, Plan
 from sparse8.spec import Array
+from sparse8_service.core.lanes import Call, Departure, Lanes, answer
 from sparse8_service.core.metrics import Metrics
 from sparse8_service.process.executors import Executor
 
@@ -21,83 +26,130 @@ LOOP_SECONDS = 0.002
 MERGED_SECONDS = 0.05
 
 
-@dataclass(slots=True)
-class _Waiting:
-    x: Array
-    plan: Plan
-    rows: int
-    queued_at: float
-    answer: asyncio.Future[Array]
-
-
 class Scheduler:
-    def __init__(self, executor: Executor, metrics: Metrics) -> None:
-        self._executor = executor
+    def __init__(self, executors: Sequence[Executor], metrics: Metrics) -> None:
+        self._lanes = Lanes(executors)
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
-        self._arrivals: dict[Model, list[_Waiting]] = {}
-        self._backlogs: dict[Model, deque[_Waiting]] = {}
+        self._arrivals: dict[Model, list[Call]] = {}
+        #: Each network's last time over its estimate, which knows little of ONNX Runtime's share.
+        self._slowness: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
 
-    def submit(self, model: Model, x: Array, plan: Plan, rows: int) -> asyncio.Future[Array]:
+    def submit(
+        self,
+        model: Model,
+        x: Array,
+        plan: Plan,
+        rows: int,
+        cast_seconds: float = 0.0,
+        departure: Departure | None = None,
+    ) -> asyncio.Future[Array]:
         if not self._arrivals:
             self._loop.call_soon(self._dispatch)
-        call = _Waiting(x, plan, rows, perf_counter(), self._loop.create_future())
+        call = Call(x, plan, rows, cast_seconds, departure, self._loop.create_future())
         self._arrivals.setdefault(model, []).append(call)
+        return call.answer
+
+    def submit_network(
+        self, network: Network, plan: NetworkPlan, seconds: float, departure: Departure | None
+    ) -> asyncio.Future[dict[str, Array]]:
+        """`seconds` limits the call's own time, without its wait."""
+        call = Call(None, plan, 0, 0.0, departure, self._loop.create_future())
+        runner = _NetworkRunner(network, seconds, self._metrics, self._slowness)
+        self._lanes.add(runner, [(call, plan.cost * self._slowness.get(network, 1.0))])
         return call.answer
 
     def _dispatch(self) -> None:
         arrivals, self._arrivals = self._arrivals, {}
         allowance = LOOP_SECONDS
         for model, calls in arrivals.items():
-            cost = model.cost(sum(call.rows for call in calls))
+            cost = _cost(model, calls)
             if cost <= allowance:
                 allowance -= cost
-                _answer(calls, self._execute(model, calls))
-            elif model in self._backlogs:
-                self._backlogs[model].extend(calls)
+                answer(calls, _execute(model, calls, self._metrics))
             else:
-                self._backlogs[model] = deque(calls)
-                self._work_through(model)
-
-    def _work_through(self, model: Model) -> None:
-        backlog = self._backlogs[model]
-        if not backlog:
-            del self._backlogs[model]
-            return
-        calls = [backlog.popleft()]
-        rows = calls[0].rows
-        while backlog and model.cost(rows + backlog[0].rows) <= MERGED_SECONDS:
-            rows += backlog[0].rows
-            calls.append(backlog.popleft())
-
-        def finish(done: asyncio.Future[list[Array | Exception]]) -> None:
-            _answer(calls, done.result())
-            self._work_through(model)
-
-        self._executor.submit(self._execute, model, calls).add_done_callback(finish)
-
-    def _execute(self, model: Model, calls: list[_Waiting]) -> list[Array | Exception]:
-        started = perf_counter()
-        outcomes: list[Array | Exception]
-        try:
-            if len(calls) == 1:
-                outcomes = [model.execute(calls[0].x, calls[0].plan)]
-            else:
-                outcomes = [*model.execute_merged([(call.x, call.plan) for call in calls])]
-        except Exception as error:
-            outcomes = [error] * len(calls)
-        self._metrics.compute_seconds.observe(perf_counter() - started)
-        self._metrics.call_rows.observe(sum(call.rows for call in calls))
-        for call in calls:
-            self._metrics.queue_seconds.observe(started - call.queued_at)
-        return outcomes
+                costed = [(call, _cost(model, [call])) for call in calls]
+                self._lanes.add(_ChainRunner(model, self._metrics), costed)
 
 
-def _answer(calls: list[_Waiting], outcomes: list[Array | Exception]) -> None:
-    for call, outcome in zip(calls, outcomes, strict=True):
-        if call.answer.cancelled():
-            continue
-        if isinstance(outcome, Exception):
-            call.answer.set_exception(outcome)
+def _cost(model: Model, calls: list[Call]) -> float:
+    rows, extra_seconds = 0, 0.0
+    for call in calls:
+        rows += call.rows
+        extra_seconds += call.extra_seconds
+    return model.cost(rows) + extra_seconds
+
+
+def _execute(model: Model, calls: list[Call], metrics: Metrics) -> list[Array | Exception]:
+    started = perf_counter()
+    outcomes: list[Array | Exception]
+    try:
+        if len(calls) == 1:
+            outcomes = [model.execute(calls[0].x, calls[0].plan)]
         else:
-            call.answer.set_result(outcome)
+            outcomes = [*model.execute_merged([(call.x, call.plan) for call in calls])]
+    except Exception as error:
+        outcomes = [error] * len(calls)
+    metrics.compute_seconds.observe(perf_counter() - started)
+    metrics.call_rows.observe(sum(call.rows for call in calls))
+    for call in calls:
+        metrics.queue_seconds.observe(started - call.queued_at)
+    return outcomes
+
+
+@dataclass(frozen=True)
+class _ChainRunner:
+    model: Model
+    metrics: Metrics
+
+    def take(self, backlog: deque[Call]) -> list[Call]:
+        calls = [backlog.popleft()]
+        while backlog and _cost(self.model, [*calls, backlog[0]]) <= MERGED_SECONDS:
+            calls.append(backlog.popleft())
+        return calls
+
+    def start(self, executor: Executor, calls: list[Call]) -> asyncio.Future[list[Any]]:
+        return executor.submit(_execute, self.model, calls, self.metrics)
+
+
+@dataclass(frozen=True)
+class _NetworkRunner:
+    network: Network
+    seconds: float
+    metrics: Metrics
+    slowness: WeakKeyDictionary[Network, float] = field(compare=False)
+
+    def take(self, backlog: deque[Call]) -> list[Call]:
+        return [backlog.popleft()]
+
+    def start(self, executor: Executor, calls: list[Call]) -> asyncio.Future[list[Any]]:
+        # The network looks at the clock only between operators, and one of those may be long.
+        timer = asyncio.get_running_loop().call_later(
+            self.seconds, lambda: answer(calls, [self._too_slow()])
+        )
+        done = executor.submit(self._execute, *calls)
+        done.add_done_callback(lambda _: timer.cancel())
+        return done
+
+    def _execute(self, call: Call) -> list[Any]:
+        started = perf_counter()
+        outcome: dict[str, Array] | Exception
+        try:
+            outcome = self.network.execute(call.plan, self.seconds)
+        except TimeLimitError:
+            outcome = self._too_slow()
+        except LimitError as error:
+            outcome = LimitError(f"{error}, which max_call_bytes sets")
+        except Exception as error:
+            outcome = error
+        seconds = perf_counter() - started
+        self.slowness[self.network] = max(1.0, seconds / call.plan.cost)
+        self.metrics.compute_seconds.observe(seconds)
+        self.metrics.queue_seconds.observe(started - call.queued_at)
+        return [outcome]
+
+    def _too_slow(self) -> TimeLimitError:
+        return TimeLimitError(
+            f"the call needs more than the {self.seconds:g} s that max_call_seconds allows; "
+            "send smaller inputs"
+        )

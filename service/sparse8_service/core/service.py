@@ -4,32 +4,31 @@ An inference takes three steps, so that a transport can refuse early and decode 
 
     with service.admit() as claim:                      # add the request's bytes to it
         resident = await service.model_to_call(name, version)
-        answer = await service.infer(resident, inputs, parameters, claim)
+        answer = await service.infer(resident, Question(inputs, parameters), claim)
         ...                                             # send the answer before the claim ends
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
 
 import orjson
 
 from sparse8 import __version__, formats, runtime
-from sparse8.errors import LimitError, ParameterError, TensorError, shown
-from sparse8.spec import Array, values
+from sparse8.errors import ParameterError
+from sparse8.spec import values
 from sparse8_service import example
 from sparse8_service.core import results
-from sparse8_service.core.budget import JSON_GROWTH, Budget, Claim
+from sparse8_service.core.budget import Budget, Claim
+from sparse8_service.core.inference import Inferences
 from sparse8_service.core.metrics import Metrics
 from sparse8_service.core.scheduler import Scheduler
-from sparse8_service.core.signature import INPUT, OUTPUT, signature_of
-from sparse8_service.process.child import CHILD_BYTES, parses_quickly, run_in_child
+from sparse8_service.core.signature import description_of, signature_of
+from sparse8_service.core.transfers import Transfers
 from sparse8_service.process.executors import Executors
 from sparse8_service.process.logs import log
 from sparse8_service.process.settings import Settings
-from sparse8_service.registry import conversion
 from sparse8_service.registry.registry import Registry, check_name
 from sparse8_service.registry.residency import Resident
 from sparse8_service.registry.store.versions import Store
@@ -43,19 +42,17 @@ class Service:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings = settings
         self.executors = Executors(settings.max_uploads)
-        self._registry = Registry(store, settings.max_memory, self.executors)
+        self._registry = Registry(
+            store, settings.max_memory, self.executors, int(settings.max_call_bytes)
+        )
         self._queue = Budget(settings.max_queue_bytes, "max_queue_bytes")
         self._uploads = Budget(
             settings.max_uploads * settings.max_body_bytes, "max_uploads * max_body_bytes"
         )
         self.metrics = Metrics(self._registry, self._queue)
-        self._limits = formats.Limits(
-            max_inflated_bytes=settings.max_inflated_bytes,
-            max_features=settings.max_features,
-            max_layers=settings.max_layers,
-            max_json_depth=settings.max_json_depth,
-        )
-        self._scheduler = Scheduler(self.executors.calls, self.metrics)
+        self._transfers = Transfers(settings, self.executors.conversions)
+        scheduler = Scheduler(self.executors.calls, self.metrics)
+        self.infer = Inferences(settings, scheduler, self.executors.codecs).run
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -63,10 +60,10 @@ class Service:
         if self.settings.threads:
             runtime.set_num_threads(self.settings.threads)
         log(logging.INFO, "preparing kernels", isa=runtime.cpu_path(), store=self.settings.store)
-        await self.executors.calls.submit(runtime.warm_up)
+        await self.executors.calls[0].submit(runtime.warm_up)
         if self.settings.example and not await self._registry.leases.live(example.NAME):
-            stored = await self._convert(orjson.dumps(example.STATE), "json", None)
-            await self._registry.publish(example.NAME, stored)
+            converted = await self._transfers.to_stored(orjson.dumps(example.STATE), "json", None)
+            await self._registry.publish(example.NAME, converted.stored)
         renewals = asyncio.create_task(self._registry.leases.keep_fresh())
         try:
             yield
@@ -83,38 +80,6 @@ class Service:
         resident = await self._registry.get(name, version)
         resident.requests += 1
         return resident
-
-    async def infer(
-        self,
-        resident: Resident,
-        inputs: Mapping[str, Array],
-        parameters: Mapping[str, Any],
-        claim: Claim,
-        growth: int = 1,
-    ) -> results.Answer:
-        """The outputs are added to `claim`, at `growth` times their size if encoding takes that."""
-        model, x = resident.model, inputs.get(INPUT)
-        if x is None or len(inputs) > 1:
-            raise TensorError(f"the inputs are {shown(list(inputs))}; the model takes [{INPUT!r}]")
-        plan = model.plan(x.dtype, **parameters)
-        if not x.ndim or x.shape[-1] != model.in_features:
-            raise TensorError(
-                f"inputs[0].shape is {list(x.shape)}; "
-                f"its last size must be {model.in_features}, the model's in_features"
-            )
-        rows = x.size // model.in_features
-        sent = rows * model.out_features * plan.output_dtype.itemsize * growth
-        held = max(sent, rows * resident.hidden_features * 4)
-        if held > self.settings.max_output_bytes:
-            raise LimitError(
-                f"the output for {rows} rows takes {held} bytes; max_output_bytes allows at most "
-                f"{self.settings.max_output_bytes:d}, so send fewer rows at a time"
-            )
-        claim.take(held)
-
-        y = await self._scheduler.submit(model, x, plan, rows)
-        pairs = {OUTPUT: plan.output_pair} if plan.output_pair else {}
-        return results.Answer(resident.name, resident.version, {OUTPUT: y}, pairs)
 
     def server_metadata(self) -> results.ServerMetadata:
         return results.ServerMetadata(
@@ -135,15 +100,8 @@ class Service:
 
     async def metadata(self, name: str, version: int | None) -> results.ModelMetadata:
         resident = await self._registry.get(name, version)
-        inputs, outputs = signature_of(resident)
-        return results.ModelMetadata(
-            name=name,
-            version=str(resident.version),
-            versions=[str(live) for live in await self._registry.leases.live(name)],
-            inputs=inputs,
-            outputs=outputs,
-            layers=resident.layers,
-        )
+        versions = [str(live) for live in await self._registry.leases.live(name)]
+        return results.ModelMetadata(**description_of(resident), versions=versions)
 
     async def config(self, name: str, version: int | None) -> results.ModelConfig:
         inputs, outputs = signature_of(await self._registry.get(name, version))
@@ -160,12 +118,12 @@ class Service:
         check_name(name)
         values.choice(format, "format", formats.READABLE, ParameterError)
         with Claim(self._uploads) as claim:
-            stored = await self._convert(await receive(claim), format, layers)
-            published, summaries = await self._registry.publish(name, stored)
-            del stored
+            converted = await self._transfers.to_stored(await receive(claim), format, layers)
+            published, resident = await self._registry.publish(name, converted.stored)
+            uploaded = results.Uploaded(**description_of(resident), warnings=converted.warnings)
+            del converted, resident
         if not published.only_ever:
             await self._registry.settle()
-        uploaded = results.Uploaded(name=name, version=str(published.version), layers=summaries)
         return uploaded, published.created
 
     async def delete(self, name: str, version: int | None) -> None:
@@ -180,19 +138,10 @@ class Service:
         with Claim(self._uploads) as claim:
             yield await self._export(name, version, format, claim)
 
-    async def _convert(self, data: bytes, format: str, layers: Sequence[str] | None) -> bytes:
-        """Validate an upload, and return it in the stored form."""
-        job = conversion.to_stored, data, format, layers, self._limits
-        # The size of any other format says little about the work that it takes.
-        if format in ("json", "safetensors") and parses_quickly(data, len(data)):
-            return await self.executors.conversions.submit(*job)
-        return await self.executors.conversions.submit(run_in_child, *job)
-
     async def _export(self, name: str, version: int | None, format: str, claim: Claim) -> bytes:
         version = await self._registry.resolve(name, version)
         stored = await self.executors.conversions.submit(self._registry.read, name, version)
-        claim.take(len(stored) * (JSON_GROWTH if format == "json" else 1))
-        job = conversion.from_stored, stored, format, name, version, self.settings.max_output_bytes
-        if format == conversion.STORED_FORMAT or (format == "json" and len(stored) <= CHILD_BYTES):
-            return await self.executors.conversions.submit(*job)
-        return await self.executors.conversions.submit(run_in_child, *job)
+        claim.take(len(stored))
+        data = await self._transfers.from_stored(stored, format, name, version)
+        claim.take(max(0, len(data) - len(stored)))  # a dense form may be far larger
+        return data

@@ -1,27 +1,32 @@
 """A model's named inputs and outputs, and the protocol's names for their types."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sparse8.runtime import Network
 from sparse8_service.core.results import TensorMetadata
 from sparse8_service.registry.residency import Resident
+
+if TYPE_CHECKING:
+    from sparse8.spec.network import TensorSpec
 
 #: The names of a chain's one input and one output.
 INPUT, OUTPUT = "input", "output"
 DTYPES: dict[str, np.dtype[Any]] = {
-    "UINT8": np.dtype("u1"),
-    "INT8": np.dtype("i1"),
-    "INT32": np.dtype("<i4"),
-    "FP16": np.dtype("<f2"),
-    "FP32": np.dtype("<f4"),
-    "FP64": np.dtype("<f8"),
+    "BOOL": np.dtype(bool),
+    **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+    **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
 DATATYPE_OF = {dtype: datatype for datatype, dtype in DTYPES.items()}
 
 
 def signature_of(resident: Resident) -> tuple[list[TensorMetadata], list[TensorMetadata]]:
-    """The inputs and the outputs, in the datatypes that need no parameters."""
+    """The inputs and the outputs. A chain's are in the datatypes that need no parameters."""
+    if isinstance(resident.model, Network):
+        return _described(resident.model.inputs), _described(resident.model.outputs)
     first, last = resident.layers[0], resident.layers[-1]
     x = "UINT8" if first.input_scale else "FP32"
     y = "UINT8" if first.input_scale and last.output_scale else "FP32"
@@ -29,3 +34,32 @@ def signature_of(resident: Resident) -> tuple[list[TensorMetadata], list[TensorM
         [TensorMetadata(name=INPUT, datatype=x, shape=[-1, first.in_features])],
         [TensorMetadata(name=OUTPUT, datatype=y, shape=[-1, last.out_features])],
     )
+
+
+def description_of(resident: Resident) -> dict[str, Any]:
+    """The fields of a `results.Description`."""
+    inputs, outputs = signature_of(resident)
+    fields: dict[str, Any] = {
+        "name": resident.name,
+        "version": str(resident.version),
+        "kind": "chain",
+        "inputs": inputs,
+        "outputs": outputs,
+        "layers": resident.layers,
+    }
+    model = resident.model
+    if isinstance(model, Network):
+        fields |= {"kind": "network", "dynamic": model.dynamic, "left_out": dict(model.left_out)}
+    return fields
+
+
+def _described(specs: "Sequence[TensorSpec]") -> list[TensorMetadata]:
+    return [
+        TensorMetadata(name=spec.name, datatype=DATATYPE_OF[spec.dtype], shape=_shape(spec))
+        for spec in specs
+    ]
+
+
+def _shape(spec: "TensorSpec") -> list[int]:
+    """The protocol has no way to say that a rank is unknown."""
+    return [-1] if spec.shape is None else [-1 if size is None else size for size in spec.shape]

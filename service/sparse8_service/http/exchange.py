@@ -6,13 +6,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sparse8.errors import shown
-from sparse8_service.core.budget import JSON_GROWTH
+from sparse8_service.core.inference import Question
+from sparse8_service.core.lanes import unless_abandoned
 from sparse8_service.core.service import Service
+from sparse8_service.core.signature import signature_of
 from sparse8_service.errors import RequestError
 from sparse8_service.http.access import Headers
 from sparse8_service.http.body import WINDOW_BITS, check_size, read_body
 from sparse8_service.http.dependencies import check_query
-from sparse8_service.http.protocol.decode import decode
+from sparse8_service.http.protocol.decode import decode, decode_raw
 from sparse8_service.http.protocol.encode import Pieces, encode
 from sparse8_service.http.sending import BINARY, JSON, send_answer
 from sparse8_service.process.child import parses_quickly, run_in_child
@@ -48,22 +50,32 @@ class Exchange(Response):
             check_size(json_length, service.settings, *_LIMITS)
             resident = await service.model_to_call(*self._model)
 
-            encoded = body, json_length, service.settings.max_json_depth
-            if len(body) <= LOOP_BYTES and json_length <= LOOP_JSON_BYTES:
-                envelope, inputs = decode(*encoded)
-            elif parses_quickly(body, json_length):
-                envelope, inputs = await service.executors.codecs.submit(decode, *encoded)
-            else:
-                children = service.executors.children
-                envelope, inputs = await children.submit(run_in_child, decode, *encoded)
+            async def departure() -> None:
+                while (await receive())["type"] != "http.disconnect":
+                    pass
 
-            growth = 1 if envelope.binary_output else JSON_GROWTH
-            answer = await service.infer(resident, inputs, envelope.parameters, claim, growth)
-            if envelope.binary_output or answer.nbytes * growth <= LOOP_BYTES:
+            encoded = body, json_length, service.settings.max_json_depth
+            if given and not json_length:
+                envelope, inputs = decode_raw(body, signature_of(resident)[0])
+            elif len(body) <= LOOP_BYTES and json_length <= LOOP_JSON_BYTES:
+                envelope, inputs = decode(*encoded)
+            else:
+                if parses_quickly(body, json_length):
+                    job = service.executors.codecs.submit(decode, *encoded)
+                else:
+                    job = service.executors.children.submit(run_in_child, decode, *encoded)
+                envelope, inputs = await unless_abandoned(job, departure)
+                del job
+            del body, encoded
+
+            growth = envelope.growth
+            question = Question(inputs, envelope.parameters, envelope.outputs, growth, departure)
+            answer = await service.infer(resident, question, claim)
+            if growth == 1 or answer.nbytes * growth <= LOOP_BYTES:
                 pieces, length = encode(answer, envelope)
             else:
                 pieces, length = await service.executors.codecs.submit(encode, answer, envelope)
-            del resident, inputs, answer  # a slow client must keep only the pieces in memory
+            del resident, inputs, question, answer  # a slow client must keep only the pieces
 
             described = [JSON] if length is None else [BINARY, (JSON_LENGTH, b"%d" % length)]
             # Most clients offer a list of encodings unasked, and compressing outlasts the call.
@@ -80,7 +92,7 @@ def _compressed(pieces: Pieces, encoding: bytes) -> Pieces:
 
 
 def _json_length(given: bytes, body: bytes) -> int:
-    if not (given.isdigit() and len(given) < 20 and 0 < int(given) <= len(body)):
+    if not (given.isdigit() and len(given) < 20 and int(given) <= len(body)):
         raise RequestError(
             f"Inference-Header-Content-Length is {shown(given.decode('latin-1'))}; it must be the "
             f"length of the JSON that starts the body, which has {len(body)} bytes in all"

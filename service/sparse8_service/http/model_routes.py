@@ -81,13 +81,13 @@ async def upload(
 
 @_route("POST", "/infer", openapi.INFERENCE, response_class=Response)
 async def infer(service: Running, target: Target, request: Request) -> Response:
-    """Run the model on one tensor, in JSON or with Triton's binary tensor extension."""
+    """Run the model on its input tensors, in JSON or with Triton's binary tensor extension."""
     return Exchange(service, target.name, target.version, dict(request.scope["headers"]))
 
 
 @_route("GET")
 async def metadata(service: Running, target: Target) -> results.ModelMetadata:
-    """The datatypes are those that need no parameters; a request may use others."""
+    """A chain's datatypes are those that need no parameters; a request may use others."""
     return await service.metadata(target.name, target.version)
 
 
@@ -113,7 +113,7 @@ async def config(service: Running, target: Target) -> results.ModelConfig:
 async def weights(
     service: Running, target: Target, format: Annotated[str, _format(formats.WRITABLE)] = "json"
 ) -> Response:
-    """Download the model as a file that can be uploaded again."""
+    """Download a file that can be uploaded again. A network needs `safetensors` or `onnx`."""
     return Download(service, target.name, target.version, format)
 
 

@@ -54,7 +54,7 @@ INFERENCE = {
     "requestBody": {
         "required": True,
         "description": "The example runs on the layer that the upload's example stores. A binary "
-        "body is this JSON without `data`, then the tensor's little-endian bytes; the header "
+        "body is this JSON without `data`, then the tensors' little-endian bytes; the header "
         "`Inference-Header-Content-Length` gives the JSON's length.",
         "content": _json(InferenceRequest, example=example.REQUEST) | _BINARY,
     },

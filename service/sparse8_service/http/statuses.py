@@ -14,6 +14,8 @@ _STATUSES = {
     "unknown_route": 404,
     "method_not_allowed": 405,
     "too_large": 413,
+    "too_slow": 413,
+    "abandoned": 499,  # as nginx logs it
     "damaged_model": 500,
     "internal_error": 500,
     "overloaded": 503,

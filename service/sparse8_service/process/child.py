@@ -8,9 +8,11 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 from typing import Any, TypeVar, cast
 
 from sparse8.errors import Sparse8Error
@@ -29,8 +31,9 @@ def parses_quickly(text: bytes, length: int) -> bool:
     return length <= CHILD_BYTES and sum(marks) <= CHILD_CONTAINERS
 
 
-def run_in_child(job: Callable[..., T], *arguments: Any) -> T:
-    """Block until `job(*arguments)` is done. `job` must be a module-level function."""
+def run_in_child(job: Callable[..., T], *arguments: Any, seconds: float | None = None) -> T:
+    """Block until `job(*arguments)`, a module-level function, is done or `seconds` have passed."""
+    started = monotonic()
     with subprocess.Popen(
         [sys.executable, "-P", "-Wignore", "-m", __name__],
         stdin=subprocess.PIPE,
@@ -39,10 +42,20 @@ def run_in_child(job: Callable[..., T], *arguments: Any) -> T:
         start_new_session=True,  # Ctrl-C lets the work in flight finish
     ) as child:
         assert child.stdin and child.stdout
+        timer = threading.Timer(seconds, child.kill) if seconds else None
+        if timer:
+            timer.daemon = True
+            timer.start()
         with suppress(BrokenPipeError), child.stdin:
             pickle.dump((job, arguments), child.stdin, protocol=5)
         with suppress(EOFError, pickle.UnpicklingError):
             outcome = pickle.load(child.stdout)
+    if timer:
+        timer.cancel()
+    if child.returncode and seconds and monotonic() - started >= seconds:
+        raise RequestError(
+            f"loading this body took more than the {seconds:g} s that max_load_seconds allows"
+        )
     if child.returncode < 0:
         raise RequestError(
             f"the process that read this body was ended by signal {-child.returncode}; "
@@ -62,6 +75,8 @@ def _main() -> None:
         outcome = job(*arguments)
     except Sparse8Error as error:
         outcome = error
+    except MemoryError:
+        outcome = RequestError("loading this body takes more memory than the server allows")
     except Exception:
         outcome = ChildProcessError(traceback.format_exc())
     del arguments

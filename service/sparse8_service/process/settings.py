@@ -59,6 +59,12 @@ class Settings(BaseSettings):
     """The largest JSON in an inference request. Parsing takes up to 25 times as much memory."""
     max_output_bytes: Size = ByteSize(256 * MiB)
     """The largest output that a request may ask for."""
+    max_call_seconds: float = Field(30, gt=0, le=86_400)
+    """The longest that one call on a network may run."""
+    max_call_bytes: Size = ByteSize(GiB)
+    """The most memory that the tensors of one call on a network may take."""
+    max_load_seconds: float = Field(120, gt=0, le=86_400)
+    """The longest that reading an uploaded ONNX file, or trying a network out, may take."""
     max_features: PositiveInt = 2**20
     """The most input or output features in a layer."""
     max_layers: PositiveInt = 256

@@ -4,11 +4,11 @@ import asyncio
 import re
 from contextlib import suppress
 from time import monotonic
-from typing import cast
+from typing import TYPE_CHECKING
 
 from sparse8 import formats
-from sparse8.errors import Sparse8Error, shown
-from sparse8.runtime import Model, SparseLinear
+from sparse8.errors import LimitError, Sparse8Error, shown
+from sparse8.runtime import Model, Network, SparseLinear
 from sparse8.spec import LayerState
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
 from sparse8_service.process.executors import Executors
@@ -18,11 +18,17 @@ from sparse8_service.registry.residency import Residency, Resident
 from sparse8_service.registry.store.versions import NAME_PATTERN, Published, Store
 from sparse8_service.registry.summaries import LayerSummary, ModelEntry
 
+if TYPE_CHECKING:
+    from sparse8.spec.network import NetworkState
+
 _NAME = re.compile(NAME_PATTERN)
 
 
 class Registry:
-    def __init__(self, store: Store, max_memory: int, executors: Executors) -> None:
+    def __init__(
+        self, store: Store, max_memory: int, executors: Executors, max_call_bytes: int | None = None
+    ) -> None:
+        self._max_call_bytes = max_call_bytes
         self._store = store
         self._executors = executors
         self._loading: dict[tuple[str, int], asyncio.Task[Resident]] = {}
@@ -70,21 +76,22 @@ class Registry:
             raise _unknown(name, version)
         return data
 
-    async def publish(self, name: str, stored: bytes) -> tuple[Published, list[LayerSummary]]:
+    async def publish(self, name: str, stored: bytes) -> tuple[Published, Resident]:
         """Pack a model and make it durable. Other replicas serve it after `settle`.
 
         `stored` must come straight from `conversion.to_stored`, which has validated it.
         """
         (model, layers), published = await self._executors.writes.submit(
             lambda: (
-                _pack(cast("list[LayerState]", formats.read_back(stored))),
+                _pack(formats.read_back(stored), self._max_call_bytes),
                 self._store.publish(name, stored),
             )
         )
-        self._keep(Resident(name, published.version, model, layers))
+        resident = Resident(name, published.version, model, layers)
+        self._keep(resident)
         with suppress(StoreError):
             await self.leases.refresh(name)
-        return published, layers
+        return published, resident
 
     async def delete(self, name: str, version: int | None) -> None:
         check_name(name)
@@ -136,7 +143,10 @@ class Registry:
     def _read_and_pack(self, name: str, version: int) -> Resident:
         stored = self.read(name, version)
         try:
-            return Resident(name, version, *_pack(conversion.read_stored(stored)))
+            definition = conversion.read_stored(stored)
+            return Resident(name, version, *_pack(definition, self._max_call_bytes))
+        except LimitError as error:  # the file is sound, and another replica may have room
+            raise LimitError(f"loading failed: {error}, which max_call_bytes sets") from None
         except Sparse8Error as error:
             raise DamagedModelError.of(name, version, error) from None
 
@@ -158,7 +168,15 @@ def _unknown(name: str, version: int | None) -> UnknownModelError:
     return UnknownModelError(f"there is {which} named {shown(name)}; GET /v2/models lists them")
 
 
-def _pack(states: list[LayerState]) -> tuple[Model, list[LayerSummary]]:
-    layers = [SparseLinear.from_state(state) for state in states]
-    summaries = [LayerSummary.of(s, layer.nbytes) for s, layer in zip(states, layers, strict=True)]
-    return Model(layers), summaries
+def _pack(
+    definition: "list[LayerState] | NetworkState", max_call_bytes: int | None
+) -> tuple[Model | Network, list[LayerSummary]]:
+    if isinstance(definition, list):
+        model = Model([SparseLinear.from_state(state) for state in definition])
+        pairs = zip(definition, model.layers, strict=True)
+        return model, [LayerSummary.of(state, layer.nbytes) for state, layer in pairs]
+    network = Network(definition, max_call_bytes)
+    return network, [
+        LayerSummary.of(state, network.layers[name].nbytes, name)
+        for name, state in definition.layers.items()
+    ]

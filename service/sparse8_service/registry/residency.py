@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 
-from sparse8.runtime import Model
+from sparse8.runtime import Model, Network
 from sparse8_service.registry.summaries import LayerSummary
 
 # A replaced version stays for this long after a request that named it.
@@ -16,12 +16,13 @@ PINNED_SECONDS = 60.0
 class Resident:
     name: str
     version: int
-    model: Model
+    model: Model | Network
     layers: list[LayerSummary]
     loaded_at: float = field(default_factory=monotonic)
     used_at: float = field(default_factory=monotonic)
     pinned_at: float = -math.inf
     requests: int = 0
+    calls: int = 0  # in flight
     hidden_features: int = field(init=False)  # the widest tensor between two layers
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from sparse8.spec import LayerState
 class LayerSummary(BaseModel):
     """A layer's shape, and the defaults that it has for a call."""
 
+    name: str | None = Field(None, description="Only a network's layers have names.")
     out_features: int
     in_features: int
     block: tuple[int, int]
@@ -20,11 +21,17 @@ class LayerSummary(BaseModel):
     output_scale: float | None = None
     output_zero_point: int | None = None
     activation: str | None = None
+    dynamic: str | None = None
+    dynamic_rule: str | None = None
+    output_min: float | None = None
+    output_max: float | None = None
 
     @classmethod
-    def of(cls, state: LayerState, nbytes: int) -> "LayerSummary":
-        shared = {name: getattr(state, name) for name in cls.model_fields if name != "bytes"}
-        return cls(**shared, bytes=nbytes)
+    def of(cls, state: LayerState, nbytes: int, name: str | None = None) -> "LayerSummary":
+        shared = {
+            each: getattr(state, each) for each in cls.model_fields.keys() - {"name", "bytes"}
+        }
+        return cls(**shared, name=name, bytes=nbytes)
 
 
 class ModelEntry(BaseModel):

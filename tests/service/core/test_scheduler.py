@@ -73,12 +73,12 @@ def test_a_backlog_merges_in_order_up_to_the_cost_limit(with_scheduler):
         model = Echo(MERGED_SECONDS / 10.5)
         model.may_finish.clear()
         answers = []
-        for rows in (1, 4, 6, 2, 30, 3):
+        for rows in (3, 4, 6, 5, 11, 3):
             answers += submit(scheduler, model, rows)
             await asyncio.sleep(0)
         model.may_finish.set()
         await asyncio.gather(*answers)
-        assert [rows for _, rows in model.calls] == [[1], [4, 6], [2], [30], [3]]
+        assert [rows for _, rows in model.calls] == [[3], [4, 6], [5], [11], [3]]
 
     with_scheduler(story)
 

@@ -122,7 +122,7 @@ def test_a_bad_parameter(http, field, value, found):
         ({"shape": [2, 8]}, ["data has 8", "16"]),
         ({"shape": [-1, 8]}, ["shape is -1"]),
         ({"shape": [True, 8]}, ["shape is True"]),
-        ({"shape": []}, ["shape is []"]),
+        ({"shape": [], "data": [1]}, ["shape is []"]),
         ({"shape": [2**31, 8]}, ["data has 8"]),
         ({"shape": [2**31, 2**31, 2**31, 0, 8], "data": []}, ["shape"]),
         ({"shape": [2**31, 0], "data": []}, ["must be 8"]),
@@ -160,7 +160,7 @@ def test_a_bad_tensor(http, changes, words):
         ),
         (b"[]", "invalid_request", "the body is []"),
         (b"{}", "invalid_tensor", "inputs is required"),
-        (json.dumps({"inputs": [TENSOR] * 2}), "invalid_tensor", "at most 1"),
+        (json.dumps({"inputs": [TENSOR] * 2}), "invalid_tensor", "given twice"),
         (json.dumps(REQUEST | {"outputs": [{"name": "y"}]}), "invalid_request", "'output'"),
     ],
 )
@@ -183,7 +183,7 @@ def test_binary_data_of_the_wrong_length(http, end, extra):
     assert_refused(response, 400, "invalid_tensor", "binary_data_size is 32")
 
 
-@pytest.mark.parametrize("length", ["x", "-1", "0", "9999", "9" * 5000])
+@pytest.mark.parametrize("length", ["x", "-1", "9999", "9" * 5000])
 def test_a_bad_header_length(http, length):
     response = http.post(ROUTE, json=REQUEST, headers={JSON_LENGTH: length})
     assert_refused(response, 400, "invalid_request", JSON_LENGTH)

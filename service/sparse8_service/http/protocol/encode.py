@@ -3,9 +3,10 @@
 import numpy as np
 import orjson
 
+from sparse8.errors import TensorError, shown
 from sparse8.spec import Array
 from sparse8_service.core.results import Answer
-from sparse8_service.core.signature import DATATYPE_OF, OUTPUT
+from sparse8_service.core.signature import DATATYPE_OF
 from sparse8_service.http.protocol.decode import Envelope
 from sparse8_service.http.protocol.messages import InferenceResponse, Output, OutputParameters
 
@@ -18,34 +19,58 @@ _UINT8_TEXT = np.array([f"{value:3}," for value in range(256)], "S4").view(np.ui
 
 
 def encode(answer: Answer, envelope: Envelope) -> tuple[Pieces, int | None]:
-    """The body's pieces, and the length of its JSON if a binary tensor follows that."""
-    y, pair = answer.outputs[OUTPUT], answer.pairs.get(OUTPUT)
-    parameters: OutputParameters = {"scale": pair[0], "zero_point": pair[1]} if pair else {}
-    output: Output = {"name": "output", "datatype": DATATYPE_OF[y.dtype], "shape": list(y.shape)}
-    if envelope.binary_output:
-        parameters["binary_data_size"] = y.nbytes
-    if parameters:
-        output["parameters"] = parameters
+    """The body's pieces, and the length of its JSON if binary tensors follow that."""
+    outputs: list[Output] = []
+    tail: Pieces = []
+    for name, y in answer.outputs.items():
+        pair = answer.pairs.get(name)
+        parameters: OutputParameters = {"scale": pair[0], "zero_point": pair[1]} if pair else {}
+        output: Output = {"name": name, "datatype": DATATYPE_OF[y.dtype], "shape": list(y.shape)}
+        if envelope.outputs.get(name, envelope.binary_output):
+            parameters["binary_data_size"] = y.nbytes
+            tail.append(y.ravel().view(np.uint8).data)
+        if parameters:
+            output["parameters"] = parameters
+        outputs.append(output)
     response: InferenceResponse = {
         "model_name": answer.name,
         "model_version": str(answer.version),
-        "outputs": [output],
+        "outputs": outputs,
     }
     if envelope.id is not None:
         response = {"id": envelope.id, **response}
-    header = orjson.dumps(response)
-    flat = y.ravel()
-    if envelope.binary_output:
-        return [header, flat.view(np.uint8).data], len(header)
-    return [header.removesuffix(b"}]}"), b',"data":[', *_text(flat), b"]}]}"], None
+    if len(tail) == len(outputs):
+        header = orjson.dumps(response)
+        return [header, *tail], len(header)
+    text = _with_data(response, answer)
+    return text + tail, sum(map(len, text)) if tail else None
 
 
-def _text(flat: Array) -> Pieces:
+def _with_data(response: InferenceResponse, answer: Answer) -> Pieces:
+    pieces: Pieces = [orjson.dumps({**response, "outputs": []}).removesuffix(b"]}")]
+    for output in response["outputs"]:
+        described = orjson.dumps(output)
+        if "binary_data_size" in output.get("parameters", ()):
+            pieces += described, b","
+        else:
+            data = _text(answer.outputs[output["name"]].ravel(), output["name"])
+            pieces += described[:-1], b',"data":[', *data, b"]}", b","
+    pieces[-1] = b"]}"
+    return pieces
+
+
+def _text(flat: Array, name: str) -> Pieces:
     pieces: Pieces = []
     for start in range(0, flat.size, _PIECE):
         piece = flat[start : start + _PIECE]
         if piece.dtype == np.uint8 and flat.size >= 1024:  # people read the short ones
             pieces += _UINT8_TEXT.take(piece, mode="wrap").view(np.uint8).data[:-1], b","
-        else:
-            pieces += memoryview(orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY))[1:-1], b","
+            continue
+        text = orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)
+        if b"n" in text:  # null, which is what orjson makes of these
+            raise TensorError(
+                f"the output {shown(name)} holds {piece[~np.isfinite(piece)][0]}, "
+                "which JSON cannot carry; ask for it in binary"
+            )
+        pieces += memoryview(text)[1:-1], b","
     return pieces[:-1]

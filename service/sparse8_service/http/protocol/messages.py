@@ -5,7 +5,7 @@ They are typed dicts, which pydantic validates several times faster than models.
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NotRequired
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired
 
 from pydantic import (
     ConfigDict,
@@ -19,11 +19,17 @@ from typing_extensions import TypedDict
 
 from sparse8.errors import shown
 from sparse8.spec import PARAMETERS
+from sparse8_service.core.signature import DTYPES
 
+_MAX_TENSORS = 1024
 _closed = with_config(ConfigDict(extra="forbid"))
 Scale = SkipValidation[Annotated[float, Field(gt=0)]]
 ZeroPoint = SkipValidation[Annotated[int, Field(ge=-128, le=255)]]
 Count = Annotated[int, Field(ge=0)]
+if TYPE_CHECKING:
+    Datatype = str
+else:
+    Datatype = Literal[tuple(DTYPES)]
 Flag = SkipValidation[bool]
 Ignored = Annotated[Any, Field(description="Accepted for the protocol's sake; it has no effect.")]
 Data = Annotated[
@@ -31,7 +37,7 @@ Data = Annotated[
     WithJsonSchema(
         {
             "type": "array",
-            "items": {"anyOf": [{"type": "number"}, {"type": "array"}]},
+            "items": {"anyOf": [{"type": "number"}, {"type": "boolean"}, {"type": "array"}]},
             "description": "Row-major, flat or nested. Absent for a binary tensor.",
         }
     ),
@@ -42,7 +48,6 @@ def _one_of(choices: tuple[str, ...]) -> Any:
     return Annotated[Literal[choices], SkipValidation]
 
 
-_OUTPUT_DATATYPES: list[Any] = list(PARAMETERS["output_datatype"].choices)
 _ANNOTATIONS: dict[type, Any] = {float: Scale, int: ZeroPoint, bool: Flag}
 _CALL_FIELDS = {
     name: _one_of(each.choices) if each.choices else _ANNOTATIONS[each.kind]
@@ -53,7 +58,10 @@ CallParameters = TypedDict("CallParameters", _CALL_FIELDS, total=False)  # type:
 
 @_closed
 class Parameters(CallParameters, total=False):
-    """The call's parameters. One that is absent takes the layer's default."""
+    """The call's parameters. One that is absent takes the layer's default.
+
+    A network takes only `dynamic`.
+    """
 
     binary_data_output: StrictBool
     content_type: Ignored
@@ -72,9 +80,11 @@ class InputParameters(TypedDict, total=False):
 
 @_closed
 class Input(TypedDict):
-    name: Literal["input"]
-    datatype: Literal["UINT8", "INT8", "FP16", "FP32", "FP64"]
-    shape: Annotated[list[SkipValidation[Count]], Field(min_length=1, max_length=32)]
+    """A chain takes one, named `input`, as UINT8, INT8 or floats. A network has its own."""
+
+    name: str
+    datatype: Datatype
+    shape: Annotated[list[SkipValidation[Count]], Field(max_length=32)]
     data: NotRequired[Data]
     parameters: NotRequired[InputParameters | None]
 
@@ -87,14 +97,14 @@ class RequestedOutputParameters(TypedDict, total=False):
 
 @_closed
 class RequestedOutput(TypedDict):
-    name: Literal["output"]
+    name: str
     parameters: NotRequired[RequestedOutputParameters | None]
 
 
 class InferenceRequest(TypedDict):
     id: NotRequired[Annotated[str, Field(max_length=1024)] | None]
-    inputs: Annotated[list[Input], Field(min_length=1, max_length=1)]
-    outputs: NotRequired[Annotated[list[RequestedOutput], Field(max_length=1)] | None]
+    inputs: Annotated[list[Input], Field(min_length=1, max_length=_MAX_TENSORS)]
+    outputs: NotRequired[Annotated[list[RequestedOutput], Field(max_length=_MAX_TENSORS)] | None]
     parameters: NotRequired[Parameters | None]
 
 
@@ -107,8 +117,8 @@ class OutputParameters(TypedDict, total=False):
 
 
 class Output(TypedDict):
-    name: Literal["output"]
-    datatype: Annotated[str, Field(json_schema_extra={"enum": _OUTPUT_DATATYPES})]
+    name: str
+    datatype: Datatype
     shape: list[int]
     parameters: NotRequired[OutputParameters]
     data: NotRequired[Data]
@@ -134,7 +144,8 @@ def explain(problem: Mapping[str, Any]) -> str:
     """One of pydantic's errors, as a message that names the field, the value and the rule."""
     location = tuple(problem["loc"])
     if problem["type"] == "extra_forbidden":
-        known = ", ".join(_FIELDS_AT[location[:-1]].__annotations__)
+        place = tuple(0 if isinstance(step, int) else step for step in location[:-1])
+        known = ", ".join(_FIELDS_AT[place].__annotations__)
         return f"{shown(location[-1])} is unknown in {_path(location[:-1])}; it takes {known}"
     if problem["type"] == "missing":
         return f"{_path(location)} is required"
