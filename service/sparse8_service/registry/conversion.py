@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from sparse8.spec.network import NetworkState
 
 STORED_FORMAT = "safetensors"
-_DENSE_FORMATS = "qcir", "onnx"
 
 
 class Converted(NamedTuple):
@@ -47,7 +46,7 @@ def from_stored(stored: bytes, format: str, name: str, version: int, max_dense_b
     except Sparse8Error as error:
         raise DamagedModelError.of(name, version, error) from None
     dense = sum(state.out_features * state.in_features for state in _states(model))
-    if format in _DENSE_FORMATS and dense > max_dense_bytes:
+    if formats.FORMATS[format].dense and dense > max_dense_bytes:
         raise LimitError(
             f"{format} holds dense matrices, here of {dense} bytes; max_output_bytes allows "
             f"at most {max_dense_bytes:d}, so ask for safetensors"
