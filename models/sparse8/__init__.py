@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sparse8 import forks
+
 if TYPE_CHECKING:
     from sparse8.advice import Sparse8Warning as Sparse8Warning
     from sparse8.errors import Sparse8Error as Sparse8Error
@@ -48,7 +50,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'sparse8' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"sparse8.{_HOMES[name]}"), name)
+    with forks.delayed():
+        value = globals()[name] = getattr(import_module(f"sparse8.{_HOMES[name]}"), name)
     return value
 
 

@@ -116,6 +116,4 @@ def test_it_serves_on_another_cpu_without_compiling(container, cpu, isa):
         assert httpx.get(f"{container.url}/v2", headers=AUTH).json()["isa"] == isa
         job.upload(client)
         job.check(client)
-    # The cache starts as a copy of the prebuilt kernels, and compiling would add to it.
-    compare = f"diff -r /tmp/sparse8/{isa}-* {PREFIX}/kernels/{isa}-*"
-    run(*container.command("sh", "-c", compare))
+    run(*container.command("test", "!", "-e", "/tmp/sparse8"))  # compiling would fill this cache

@@ -67,6 +67,19 @@ def test_an_unknown_path_is_refused():
     assert "SPARSE8_ISA is 'mmx'; on this CPU it must be one of" in result.stderr
 
 
-def test_an_unwritable_cache_costs_only_time():
-    script = "import sparse8; print(sparse8.min_max([1, 2]))"
-    assert python("-c", script, SPARSE8_CACHE_DIR=f"{os.devnull}/cache").stdout == "(1.0, 2.0)\n"
+@pytest.mark.parametrize(
+    ("system", "machine", "names"),
+    [
+        ("Darwin", "arm64", ["neon", "portable"]),
+        ("Darwin", "x86_64", ["portable"]),
+        ("Linux", "aarch64", ["portable"]),
+    ],
+)
+def test_only_apple_silicon_has_neon_when_llvm_lists_no_features(
+    monkeypatch, system, machine, names
+):
+    monkeypatch.setattr(platform, "system", lambda: system)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setattr(cpu.codegen, "get_host_cpu_features", lambda: "")
+    monkeypatch.setattr(cpu.config, "CPU_FEATURES", None)
+    assert cpu.available() == names

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
-from sparse8 import formats
+from sparse8 import forks, formats
 from sparse8.errors import ParameterError, shown
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.model import Model
@@ -12,6 +12,7 @@ from sparse8.runtime.network.engine import Network
 from sparse8.spec.state import LayerState
 
 
+@forks.delayed()
 def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Model | Network:
     """Open a model's file: as a `Model` if it holds a chain, and otherwise as a `Network`.
 
@@ -24,6 +25,7 @@ def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Mode
     return Model([SparseLinear.from_state(state) for state in found])
 
 
+@forks.delayed()
 def save(model: Model | Network | SparseLinear, path: str | PathLike[str]) -> None:
     """Write a model, a network or a layer, in the format that the extension names."""
     formats.write_file(definition(model), path)

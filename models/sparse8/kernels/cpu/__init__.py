@@ -1,6 +1,7 @@
 """The table of CPU paths, and the choice of one."""
 
 import os
+import platform
 
 from numba.core import codegen, config
 
@@ -17,10 +18,24 @@ from sparse8.kernels.cpu.portable import PORTABLE
 PATHS = {path.name: path for path in (AVX512_VNNI, AVX_VNNI, AVX512, AVX2, NEON, PORTABLE)}
 
 
+def machine() -> str:
+    """The architecture, by its name on Linux."""
+    name = platform.machine().lower()
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+def _host_features() -> str:
+    if platform.system() == "Darwin" and machine() == NEON.machine:
+        # LLVM lists no features there. It takes them from the CPU's name, and every such Mac
+        # has the dot product.
+        return ",".join(f"+{feature}" for feature in NEON.features)
+    return str(codegen.get_host_cpu_features())
+
+
 def available() -> list[str]:
     """The paths that the CPU that Numba compiles for can run, fastest first."""
     features = config.CPU_FEATURES
-    flags = (codegen.get_host_cpu_features() if features is None else features).split(",")
+    flags = (_host_features() if features is None else features).split(",")
     return [name for name, path in PATHS.items() if all(f"+{f}" in flags for f in path.features)]
 
 

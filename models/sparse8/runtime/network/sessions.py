@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx
 
+from sparse8 import forks
 from sparse8.errors import StateError, TensorError
 from sparse8.runtime.network.limits import Allowance, MemoryLimitError, Watchdog
 from sparse8.spec.values import Array
@@ -35,6 +36,7 @@ _REGISTERING = threading.Lock()
 
 
 @cache
+@forks.delayed()
 def onnx_runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -81,7 +83,7 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._values = [ort.OrtValue.ortvalue_from_numpy(array) for array in external.values()]
         options.add_external_initializers(list(external), self._values)
-        with _REGISTERING:
+        with forks.delayed(), _REGISTERING:
             if self._is_limited:
                 _register_arena(int(max_bytes))
                 options.add_session_config_entry("session.use_env_allocators", "1")
