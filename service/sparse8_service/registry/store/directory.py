@@ -2,6 +2,8 @@
 
 import logging
 import os
+import platform
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -9,11 +11,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sparse8.errors import shown
-from sparse8_service.errors import StoreError
+from sparse8_service.errors import RequestError, StoreError
 from sparse8_service.process.logs import log
 
 # Another replica may be writing a younger draft.
 ABANDONED_AFTER_SECONDS = 3600
+WINDOWS = platform.system() == "Windows"
+# Windows takes these for devices, and drops a final dot, which would make "a." the model "a".
+_RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com[0-9]|lpt[0-9])(\..*)?|.*\.")
 
 
 class Directory:
@@ -36,6 +41,13 @@ class Directory:
             folders = [folder] if folder else os.listdir(self._models)  # noqa: PTH208
             return [f"{each}/{file}" for each in folders for file in self._files_in(each)]
 
+    def written_at(self, folder: str) -> dict[str, float]:
+        times = {}
+        for key in self.keys(folder):
+            with _failing("read"), self._maybe_absent():
+                times[key] = (self._models / key).stat().st_mtime
+        return times
+
     def read(self, key: str) -> bytes | None:
         with _failing("read"), self._maybe_absent():
             return (self._models / key).read_bytes()
@@ -52,6 +64,8 @@ class Directory:
 
     def create(self, key: str, data: bytes) -> bool:
         path, draft = self._models / key, self._drafts / uuid.uuid4().hex
+        if _is_reserved(folder := key.partition("/")[0]):
+            raise RequestError(f"Windows allows no folder named {shown(folder)}; use another name")
         with _failing("written"):
             self._drafts.mkdir(exist_ok=True)
             try:
@@ -62,15 +76,17 @@ class Directory:
                 path.parent.mkdir(exist_ok=True)
                 created = _link(draft, path)
             finally:
-                draft.unlink(missing_ok=True)
+                _unlink(draft)
             self._sync_folders(path)
             return created
 
     def remove(self, key: str) -> None:
         with _failing("written"):
-            (self._models / key).unlink(missing_ok=True)
+            _unlink(self._models / key)
 
     def _files_in(self, folder: str) -> list[str]:
+        if _is_reserved(folder):
+            return []
         with self._maybe_absent():
             return os.listdir(self._models / folder)  # noqa: PTH208
         return []
@@ -101,6 +117,19 @@ def _failing(action: str) -> Iterator[None]:
         raise StoreError(f"the store cannot be {action}: {error.strerror}") from error
 
 
+def _is_reserved(folder: str) -> bool:
+    return WINDOWS and bool(_RESERVED_ON_WINDOWS.fullmatch(folder))
+
+
+def _unlink(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        # Windows keeps a file that a reader has open. A later delete or start removes it.
+        if not WINDOWS:
+            raise
+
+
 def _link(source: Path, target: Path) -> bool:
     try:
         os.link(source, target)
@@ -117,6 +146,8 @@ def _make_durably(folder: Path) -> None:
 
 
 def _sync(folder: Path) -> None:
+    if WINDOWS:  # os.open refuses a folder there
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -8,18 +8,30 @@ Some disks ignore case, so a folder is the name in lower case. If the name has c
 hexadecimal mask follow, with bit i set where character i is a capital.
 
 Replicas coordinate only through create-if-absent. Every method blocks.
+
+The highest tombstone keeps every lower number from being chosen. A lower tombstone only stops a
+writer, of any release, that chose its number earlier and is still writing. So it is swept once it
+is older than any write.
 """
 
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
+
+from sparse8_service.errors import StoreError
 
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _KEY = re.compile(
     r"(?P<folder>[a-z0-9._-]+(=[0-9a-f]+)?)/(?P<version>[1-9][0-9]*)\.(?P<kind>safetensors|deleted)"
 )
+# Not a setting: replicas of every release must agree on it.
+TOMBSTONE_SECONDS = 3600
+# What a delete may sweep beyond the tombstones that it adds, so that a backlog doesn't stall it.
+EXTRA_SWEEPS = 100
 
 
 class Files(Protocol):
@@ -27,6 +39,9 @@ class Files(Protocol):
 
     def keys(self, folder: str | None) -> list[str]:
         """The keys in one folder, or in all."""
+
+    def written_at(self, folder: str) -> dict[str, float]:
+        """When each key in the folder was written, in seconds on the store's own clock."""
 
     def read(self, key: str) -> bytes | None:
         """The file, or None if it is absent."""
@@ -89,6 +104,7 @@ class Store:
 
     def publish(self, name: str, data: bytes) -> Published:
         """Make `data` the latest version of `name`, unless it already is."""
+        started = time.time()  # unlike the monotonic clock, this counts a machine's sleep
         listing = self.listing(name)
         if listing.live and self._files.holds(_key(name, listing.live[-1]), data):
             return Published(listing.live[-1], False, listing.highest == 1)
@@ -100,11 +116,22 @@ class Store:
             # After a retry inside the S3 client, the file that is in the way may be our own.
             ours = created or self._files.holds(key, data)
             listing = self.listing(name)
-            if version in listing.deleted:
+            stalled = time.time() - started > TOMBSTONE_SECONDS / 2
+            if ours and stalled and version < listing.highest:
+                # The number may have been taken and deleted, and its tombstone swept.
+                self.delete(name, version)
+                started = time.time()
+                listing = self.listing(name)
+            elif version in listing.deleted:
                 # The number was taken and deleted after we chose it.
                 self._files.remove(key)
             elif ours:
                 return Published(version, created, listing.highest == 1)
+            elif version > listing.highest:
+                raise StoreError(
+                    f"the store says that {key} exists, but does not list it; "
+                    "it must have consistent listings"
+                )
 
     def delete(self, name: str, version: int | None) -> bool:
         """Delete one version, or all. Returns whether any was live."""
@@ -115,7 +142,22 @@ class Store:
             self._files.create(_key(name, each, "deleted"), b"")
         for each in listing.stored & listing.deleted.union(doomed):
             self._files.remove(_key(name, each))
+        if doomed:
+            with suppress(StoreError):  # the delete is done, and the next one sweeps again
+                self._sweep(name, listing, doomed)
         return bool(doomed)
+
+    def _sweep(self, name: str, before: Listing, doomed: list[int]) -> None:
+        if len(before.deleted) < 2:
+            return
+        written_at = self._files.written_at(_folder(name))
+        now = written_at.get(_key(name, doomed[-1], "deleted"), 0)
+        # A tombstone must outlast its file. Writing the new ones made those removals durable.
+        bare = (_key(name, each, "deleted") for each in sorted(before.deleted - before.stored))
+        old = [key for key in bare if now - written_at.get(key, now) > TOMBSTONE_SECONDS]
+        # The highest of these stays, since a listing in progress may miss a new tombstone.
+        for key in old[:-1][: len(doomed) + EXTRA_SWEEPS]:
+            self._files.remove(key)
 
 
 def _key(name: str, version: int, kind: str = "safetensors") -> str:
