@@ -50,6 +50,12 @@ def clean_environment():
     }
 
 
+def with_patch(code):
+    """A `prefix` that runs `code` in the server's process first."""
+    rest = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    return [sys.executable, "-c", f"{code}\n{rest}"]
+
+
 @contextmanager
 def running_server(*flags, env=None, prefix=()):
     """A ready server on a free port with a temporary store, unless `flags` or `env` say otherwise.

@@ -39,11 +39,9 @@ spec:
               valueFrom:
                 secretKeyRef: {name: sparse8, key: SPARSE8_STORE}
             - {name: SPARSE8_THREADS, value: "1"}
-            - {name: SPARSE8_MAX_MEMORY, value: 1GiB}
-            - {name: SPARSE8_MAX_QUEUE_BYTES, value: 256MiB}
-            - {name: SPARSE8_MAX_INFER_JSON_BYTES, value: 16MiB}
           resources:
             requests: {cpu: "1", memory: 2Gi}
+            # The server lowers its default limits to fit this.
             limits: {memory: 4Gi}
           startupProbe:
             httpGet: {path: /v2/health/ready, port: http}

@@ -1,5 +1,6 @@
 """The `sparse8` command. Commands import what is heavy when they run, so help stays quick."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -86,6 +87,9 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command. A failure is one line, with status 2 for bad usage and otherwise 1."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a pipe takes only the local code page, and a name may have any letter.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(arguments or ["--help"], prog_name="sparse8", standalone_mode=False) or 0)
     except typer.TyperException as error:

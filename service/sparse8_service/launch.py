@@ -5,19 +5,21 @@ import logging
 import signal
 import socket
 import sys
+from typing import cast
 
 import uvicorn
 from prometheus_client import disable_created_metrics
+from uvicorn.server import HANDLED_SIGNALS
 
 from sparse8.errors import Sparse8Error, shown
 from sparse8_service import example
 from sparse8_service.http.app import create_app
 from sparse8_service.process.logs import log, log_to_stderr
-from sparse8_service.process.settings import Settings
+from sparse8_service.process.memory_limit import fit_to_memory, memory_limit
+from sparse8_service.process.settings import SHUTDOWN_SECONDS, Settings
 
 # Longer than clients and proxies keep theirs: tritonclient doesn't retry on a closed connection.
 KEEP_ALIVE_SECONDS = 3600
-SHUTDOWN_SECONDS = 120
 
 
 class _Server(uvicorn.Server):
@@ -25,6 +27,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(settings),
             lifespan="on",
+            root_path=settings.root_path,
             ws="none",
             log_config=None,
             access_log=False,
@@ -37,9 +40,14 @@ class _Server(uvicorn.Server):
         self._settings = settings
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
         assert sockets
         host, port = sockets[0].getsockname()[:2]
+        try:
+            # uvicorn takes the sockets one by one, once the app has started.
+            await super().startup(cast("list[socket.socket]", map(_listen, sockets)))
+        except Sparse8Error:
+            await self.lifespan.shutdown()
+            raise
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log(logging.INFO, "ready", url=url)
         if self._settings.example:
@@ -50,24 +58,40 @@ def launch(settings: Settings) -> None:
     log_to_stderr(settings.log_level)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     # uvicorn finishes the work in flight, then raises the signal again.
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    for stop in HANDLED_SIGNALS:
         signal.signal(stop, lambda *_: sys.exit(0))
     with _bind(settings.host, settings.port) as listener:
-        _Server(settings).run([listener])
+        _Server(fit_to_memory(settings, memory_limit())).run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:
     """Take the port now, to fail before the kernels compile; uvicorn listens after they have."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # asyncio's own loop sets TCP_NODELAY only where the protocol is named.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    # On Windows, SO_REUSEADDR would let a second server take a port that is in use.
+    reuse = getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR)
+    listener.setsockopt(socket.SOL_SOCKET, reuse, 1)
     try:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise Sparse8Error(
-            f"cannot listen on --host {shown(host)} --port {port}: {error.strerror}"
-        ) from None
+        raise _cannot_listen(host, port, error) from None
     return listener
+
+
+def _listen(listener: socket.socket) -> socket.socket:
+    """Two servers that start together can both bind a port. uvloop hides the loser's failure."""
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen()
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from None
+    return listener
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> Sparse8Error:
+    return Sparse8Error(f"cannot listen on --host {shown(host)} --port {port}: {error.strerror}")
 
 
 def _invitation(url: str, settings: Settings) -> str:

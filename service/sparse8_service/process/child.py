@@ -4,14 +4,15 @@ Parsers hold the interpreter lock for seconds on a large body, so a thread would
 loop. A process for each job also gives all its memory back, and ends by itself if the server dies.
 """
 
+import errno
 import os
 import pickle
 import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,14 @@ from sparse8.errors import Sparse8Error
 from sparse8_service.errors import RequestError
 
 T = TypeVar("T")
+
+# What `start_new_session` and `os.nice` do elsewhere.
+_WINDOWS_FLAGS = sum(
+    getattr(subprocess, name, 0)
+    for name in ("CREATE_NEW_PROCESS_GROUP", "BELOW_NORMAL_PRIORITY_CLASS")
+)
+# Windows has no signals: a crash gives an exit status from here up.
+_WINDOWS_CRASH = 0xC0000000
 
 # Parsing holds the interpreter, so JSON past either of these goes to a child process.
 CHILD_BYTES = 4 * 2**20
@@ -40,13 +49,14 @@ def run_in_child(job: Callable[..., T], *arguments: Any, seconds: float | None =
         stdout=subprocess.PIPE,
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         start_new_session=True,  # Ctrl-C lets the work in flight finish
+        creationflags=_WINDOWS_FLAGS,
     ) as child:
         assert child.stdin and child.stdout
         timer = threading.Timer(seconds, child.kill) if seconds else None
         if timer:
             timer.daemon = True
             timer.start()
-        with suppress(BrokenPipeError), child.stdin:
+        with _until_the_reader_ends(), child.stdin:
             pickle.dump((job, arguments), child.stdin, protocol=5)
         with suppress(EOFError, pickle.UnpicklingError):
             outcome = pickle.load(child.stdout)
@@ -56,9 +66,10 @@ def run_in_child(job: Callable[..., T], *arguments: Any, seconds: float | None =
         raise RequestError(
             f"loading this body took more than the {seconds:g} s that max_load_seconds allows"
         )
-    if child.returncode < 0:
+    if not 0 <= child.returncode < _WINDOWS_CRASH:
+        cause = f"signal {-child.returncode}" if child.returncode < 0 else hex(child.returncode)
         raise RequestError(
-            f"the process that read this body was ended by signal {-child.returncode}; "
+            f"the process that read this body was ended by {cause}; "
             "the body is damaged, or too large for the server's memory"
         )
     if child.returncode:
@@ -68,8 +79,18 @@ def run_in_child(job: Callable[..., T], *arguments: Any, seconds: float | None =
     return cast(T, outcome)
 
 
+@contextmanager
+def _until_the_reader_ends() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # Windows gives the second
+            raise
+
+
 def _main() -> None:
-    os.nice(5)  # inference comes first
+    if hasattr(os, "nice"):
+        os.nice(5)  # inference comes first
     job, arguments = pickle.load(sys.stdin.buffer)
     try:
         outcome = job(*arguments)
@@ -84,5 +105,8 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):  # the server has gone
+    with (
+        suppress(EOFError, pickle.UnpicklingError),
+        _until_the_reader_ends(),
+    ):  # the server has gone
         _main()

@@ -1,5 +1,6 @@
 """Everything that configures a server. Each field is a flag and a `SPARSE8_*` variable."""
 
+import re
 from ipaddress import ip_address
 from typing import Annotated, Literal, Self
 
@@ -10,6 +11,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 Size = Annotated[ByteSize, Field(gt=0)]
 MiB = 2**20
 GiB = 2**30
+#: How long the work in flight may take once a server is told to stop.
+SHUTDOWN_SECONDS = 120
 
 
 class Settings(BaseSettings):
@@ -25,6 +28,8 @@ class Settings(BaseSettings):
     """The address to listen on. Any but loopback needs a key or --no-auth."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
+    root_path: str = ""
+    """The prefix that a proxy strips from each path, such as /sparse8."""
     store: str = Field(default_factory=lambda: platformdirs.user_data_dir("sparse8"), min_length=1)
     """Where models are kept: a directory or s3://bucket/prefix. By default, your data directory."""
     threads: int | None = Field(None, ge=1, le=1024)
@@ -71,6 +76,13 @@ class Settings(BaseSettings):
     """The most layers in a model."""
     max_json_depth: PositiveInt = 32
     """The deepest nesting in a JSON body."""
+
+    @field_validator("root_path")
+    @classmethod
+    def _check_root_path(cls, path: str) -> str:
+        if not re.fullmatch(r"(/[A-Za-z0-9._~:@+=,-]+)*/?", path):
+            raise ValueError("it must be a path such as /sparse8, with nothing that needs escaping")
+        return path.removesuffix("/")
 
     @field_validator("api_key", "infer_key")
     @classmethod
