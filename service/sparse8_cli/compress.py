@@ -57,6 +57,9 @@ def compress(
         list[str] | None,
         Option(metavar="NAME", help="A module or tensor that has no effect on the chain."),
     ] = None,
+    norm_eps: Annotated[
+        float | None, Option(help="The eps of batch norms, where the file doesn't record it.")
+    ] = None,
     header: Header = None,
     decimal: Decimal = None,
     skip_column: SkipColumns = None,
@@ -93,6 +96,7 @@ def compress(
         transposed,
         own_bias,
         ignore or [],
+        norm_eps,
     )
     csv = csv_options(header, decimal, skip_column)
     samples = formats.read_data(calibration, layers[0].in_features, csv) if calibration else None

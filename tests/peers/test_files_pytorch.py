@@ -10,6 +10,7 @@ from torch.ao.quantization import quantize_fx
 
 import sparse8
 from tests.layers import assert_same
+from tests.peers.checkpoints import Residual
 
 X = torch.randn(20, 16, generator=torch.Generator().manual_seed(0))
 ROUTES = {
@@ -138,6 +139,13 @@ def test_an_fx_layer_keeps_its_relu_and_warns(tmp_path, route):
     with pytest.warns(sparse8.Sparse8Warning, match="input -> '0' -> relu -> output"):
         model = sparse8.load(tmp_path / "m.pt")
     np.testing.assert_allclose(model(X.numpy()), net(X).numpy(), atol=0.03)
+
+
+def test_a_relu_inside_a_residual_block_is_not_taken_for_a_relu(tmp_path):
+    net = nn.Sequential(nn.Linear(16, 8), Residual(nn.ReLU()), nn.Linear(8, 4))
+    torch.save(tq.quantize_dynamic(net), tmp_path / "m.pt")
+    with pytest.raises(sparse8.Sparse8Error, match=r"'Residual'.* between it and '2'"):
+        sparse8.load(tmp_path / "m.pt", ["0", "2"])
 
 
 def test_a_statement_against_the_file_is_warned_of(tmp_path):

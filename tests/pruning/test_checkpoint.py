@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sparse8 import Sparse8Error
+from sparse8 import Sparse8Error, Sparse8Warning
 from tests.pruning.samples import find_layers, float_layer
 
 SHAPES = {
@@ -62,6 +62,7 @@ def test_a_lone_matrix_needs_no_name_and_takes_the_given_layout_and_bias():
     np.testing.assert_array_equal(layer.bias, bias)
 
 
+@pytest.mark.filterwarnings("ignore::sparse8.Sparse8Warning")
 @pytest.mark.parametrize(
     ("layers", "given", "expected"),
     [
@@ -94,3 +95,63 @@ def test_activations_are_placed(layers, given, expected):
 def test_bad_choices_are_explained(arguments, message):
     with pytest.raises(Sparse8Error, match=message):
         find_layers(checkpoint(), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("fc.lora_A", "also has 'fc.lora_A'"),
+        ("fc.weight_mask", "also has 'fc.weight_mask'"),
+        ("fc.weight_scale_inv", "also has 'fc.weight_scale_inv'"),
+        ("fc.adapter.down.weight", "also has 'fc.adapter.down.weight'"),
+    ],
+)
+def test_an_unused_tensor_under_the_name_stops_it_until_ignored(extra, message):
+    weight, _ = float_layer(8, 4)
+    tensors = {"fc.weight": weight, extra: np.ones((8, 4), "f4")}
+    with pytest.raises(Sparse8Error, match=message):
+        find_layers(tensors, ["fc"])
+    np.testing.assert_array_equal(find_layers(tensors, ["fc"], ignored=[extra])[0].weight, weight)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["fc.base_layer.weight", "fc.lora_A.default.weight"], "merge the adapter"),
+        (["fc.lora_A.weight", "fc.lora_B.weight"], "only an adapter"),
+        (["fc.qweight", "fc.scales"], "unpack it"),
+        (["fc.weight_packed", "fc.weight_scale"], "unpack it"),
+        (["fc.weight._data", "fc.weight._scale"], "unpack it"),
+        (["fc.weight_v"], "lacks 'fc.weight_g'"),
+        (["fc", "fc_mask"], "also has 'fc_mask'"),
+    ],
+)
+def test_a_part_of_a_weight_is_never_taken_for_it(keys, message):
+    with pytest.raises(Sparse8Error, match=message):
+        find_layers(dict.fromkeys(keys, float_layer(8, 4)[0]), ["fc"])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_without_biases_the_widening_layer_tells_a_gpt_layout(transposed):
+    tensors = {"h.0.c_attn.weight": float_layer(24, 8)[0], "h.0.c_proj.weight": np.tri(8)}
+    stored = {name: weight.T if transposed else weight for name, weight in tensors.items()}
+    np.testing.assert_array_equal(find_layers(stored, ["c_proj"])[0].weight, np.tri(8))
+
+
+def test_a_square_matrix_of_no_module_is_warned_of():
+    with pytest.warns(Sparse8Warning, match=r"is read as \[out, in\]"):
+        find_layers({"w": np.tri(8)}, [])
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias"), [("arr_0", "arr_1"), ("head.decoder.weight", "head.bias")]
+)
+def test_a_bias_by_another_name_is_warned_of(weight, bias):
+    with pytest.warns(Sparse8Warning, match=f"no bias, though '{bias}' would fit"):
+        find_layers(dict(zip((weight, bias), float_layer(8, 4), strict=True)), [weight])
+
+
+def test_a_gate_beside_the_chain_is_warned_of():
+    shapes = {"mlp.gate.weight": (8, 4), "mlp.up.weight": (8, 4), "mlp.down.weight": (4, 8)}
+    with pytest.warns(Sparse8Warning, match="a gate"):
+        find_layers({key: np.ones(shape) for key, shape in shapes.items()}, ["up:none", "down"])

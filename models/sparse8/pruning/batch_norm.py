@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sparse8.advice import warn
+from sparse8.advice import option, warn
 from sparse8.errors import FormatError, shown
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
 from sparse8.formats.checkpoints.parameters import Parameters
@@ -14,8 +14,6 @@ from sparse8.spec import values
 from sparse8.spec.values import Array
 
 DEFAULT_EPSILON = 1e-5
-# Below this, the other common epsilon, 1e-3, would change a gain by over 1%.
-_SMALL_VARIANCE = 0.05
 _STATISTICS = {"running_mean", "running_var"}
 _TENSORS = {*_STATISTICS, "weight", "bias", "num_batches_tracked"}
 
@@ -32,7 +30,8 @@ class BatchNorm:
     shift: Array
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, module: Module) -> "BatchNorm":
+    def read(cls, checkpoint: Checkpoint, module: Module, given: float | None) -> "BatchNorm":
+        """`given` is the epsilon to use if the file has none, as in a state dict."""
         parameters = Parameters(checkpoint.tensors)
         names = set(module.tensor_names) - {"num_batches_tracked"}
         found = {name: parameters.read(join(module.path, name)) for name in names}
@@ -40,9 +39,12 @@ class BatchNorm:
         if any(array.shape != (variance.size,) for array in found.values()):
             raise FormatError(f"the tensors of {module.label} must be vectors of one length")
         if not isinstance(epsilon, int | float):
-            epsilon = DEFAULT_EPSILON
-            if (variance < _SMALL_VARIANCE).any():
-                warn(f"the file lacks the eps of {module.label}; it is taken as {epsilon}")
+            epsilon = DEFAULT_EPSILON if given is None else given
+            if given is None:
+                warn(
+                    "the file doesn't record its batch norms' eps, so PyTorch's default of "
+                    f"{epsilon} is used; to state it, give {option('norm_eps')}"
+                )
         with np.errstate(all="ignore"):
             gain = found.get("weight", 1) / np.sqrt(variance + epsilon)
             shift = found.get("bias", 0) - found["running_mean"] * gain

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from sparse8.advice import layer_option, option
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
-from sparse8.formats.checkpoints.parameters import layer_of
+from sparse8.formats.checkpoints.parameters import layer_of, name_in_use
 from sparse8.formats.contents import split_pick
 from sparse8.formats.pytorch.modules import Module
 from sparse8.pruning.batch_norm import is_batch_norm
@@ -15,6 +15,7 @@ from sparse8.spec import values
 from sparse8.spec.activations import ACTIVATIONS
 
 MOST_LISTED = 8
+_EMBEDDINGS = "wte", "embed_tokens", "word_embeddings", "shared"
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def _unnamed(checkpoint: Checkpoint) -> list[str]:
     names = list(checkpoint.layers)
     if not names:
         raise FormatError("the file holds no float matrix, so it has no linear layer to compress")
-    shown_whole = {m.path for m in checkpoint.modules if m.sequence == "" and m.kind}
+    in_turn = (module for module in checkpoint.modules if module.sequence == "" and module.kind)
+    shown_whole = {module.path for module in in_turn if "Embedding" not in module.class_name}
     if len(names) > 1 and not shown_whole.issuperset(names):
         raise ParameterError(
             f"no layer is named; the file has {listed(names)}. Pick with {layer_option('NAME')}"
@@ -72,7 +74,7 @@ def _named(checkpoint: Checkpoint, modules: dict[str, Module], pick: str) -> Pic
     tensors, layers = checkpoint.tensors, checkpoint.layers
     name, activation = (pick, None) if pick in layers else split_pick(pick)
     norms = [path for path, module in modules.items() if is_batch_norm(module)]
-    spellings = {key: (layer_of(key, tensors) or (key,))[0] for key in tensors}
+    spellings = {key: (layer_of(key, tensors) or [name_in_use(key, tensors)])[0] for key in tensors}
     spellings |= {known: known for known in (*layers, *norms)}
     # A weight that is no matrix is found too, so that the error can give its shape.
     spellings = {key.removesuffix(".weight"): to for key, to in spellings.items()} | spellings
@@ -83,9 +85,7 @@ def _named(checkpoint: Checkpoint, modules: dict[str, Module], pick: str) -> Pic
             f"layer {shown(name)} could be any of {listed(found)}; give more of its name"
         )
     if not found:
-        near = _near_matches(name, list(layers))
-        hint = f"near matches are {listed(near)}" if near else f"it has {listed(layers)}"
-        raise ParameterError(f"layer {shown(name)} is not in the file; {hint}")
+        raise ParameterError(f"layer {shown(name)} is not in the file; {_hint(name, [*layers])}")
     (name,) = found
     if name in norms:
         return Pick(name, None, modules[name], activation)
@@ -93,6 +93,16 @@ def _named(checkpoint: Checkpoint, modules: dict[str, Module], pick: str) -> Pic
     owner, _, ending = key.rpartition(".")
     is_modules = name in layers and ending in ("weight", "kernel")
     return Pick(name, key, modules.get(owner) if is_modules else None, activation)
+
+
+def _hint(name: str, known: Sequence[str]) -> str:
+    if any(f".{name}.lora_" in f".{other}" for other in known):
+        return "it has only an adapter for it. Merge that, as with merge_and_unload(), and save"
+    embeddings = [other for other in known if other.endswith(_EMBEDDINGS)]
+    if embeddings and name.endswith(("lm_head", "decoder", "vocab_projector")):
+        return f"a tied head's weight, though not its bias, is saved as {listed(embeddings)}"
+    near = _near_matches(name, known)
+    return f"near matches are {listed(near)}" if near else f"it has {listed(known)}"
 
 
 def _near_matches(name: str, known: Sequence[str]) -> list[str]:

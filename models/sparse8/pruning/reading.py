@@ -19,6 +19,8 @@ from sparse8.spec.values import Array
 
 # GPT-2 stores these [in, out], and other models store the same names [out, in].
 _GPT_NAMES = (".c_attn", ".c_proj", ".c_fc", ".q_attn")
+_WIDENING = (".c_attn", ".c_fc")
+_COMPANIONS = r"[._](?:mask|scales?|zero_point|orig|[guv])"
 _LINEAR_CLASSES = "Linear", "NonDynamicallyQuantizableLinear", "Embedding"
 _BIAS_NAMES = {"weight|kernel": "bias", "coef": "intercept", r"^[wW](?=[\d_]|$)": "b"}
 
@@ -38,11 +40,12 @@ def read_layer(
         own_bias = None if is_ignored(bias_key, ignored) else parameters.read(bias_key)
         bias = own_bias if bias is None else bias
     input_pair = _input_pair(checkpoint, parameters, pick.module) if grid else None
-    if pick.module:
-        _refuse_leftovers(checkpoint, pick.module, parameters.used, ignored)
+    _refuse_leftovers(checkpoint, pick, parameters.used, ignored)
     if transposed is None:
         transposed = not grid and _is_transposed(checkpoint, pick, weight.shape, bias)
     layer = FloatLayer.parse(weight, bias, NONE, pick.name, transposed)
+    if bias is None and not bias_key:
+        _warn_of_stray_bias(checkpoint, pick, layer.out_features, ignored)
     return replace(layer, grid=None if transposed else grid, input_pair=input_pair)
 
 
@@ -53,8 +56,31 @@ def is_ignored(path: str, ignored: Collection[str]) -> bool:
 
 def _bias_key(parameters: Parameters, key: str) -> str | None:
     owner, _, name = key.rpartition(".")
-    keys = (join(owner, re.sub(word, bias, name)) for word, bias in _BIAS_NAMES.items())
+    keys = [join(owner, re.sub(word, bias, name)) for word, bias in _BIAS_NAMES.items()]
+    keys += f"{key}.bias", f"{key}_bias"
     return next((other for other in keys if other != key and parameters.has(other)), None)
+
+
+def _warn_of_stray_bias(
+    checkpoint: Checkpoint, pick: Pick, width: int, ignored: Collection[str]
+) -> None:
+    """A vector beside the layer may be its bias by another name, as `arr_1` is beside `arr_0`."""
+    parameters = Parameters(checkpoint.tensors)
+    taken = {_bias_key(parameters, key) for key in checkpoint.layers.values()} | {pick.key}
+    strays = [
+        key
+        for key, tensor in checkpoint.tensors.items()
+        if tensor.shape in ((width,), (1, width))
+        and tensor.is_float
+        and key.rpartition(".")[0] == pick.name.rpartition(".")[0]
+        and key not in taken
+        and not is_ignored(key, ignored)
+    ]
+    if strays:
+        warn(
+            f"{shown(pick.name)} is read with no bias, though {listed(strays)} would fit; "
+            f"if it has one, give it as a .npy with {option('bias')}"
+        )
 
 
 def _input_pair(
@@ -70,13 +96,18 @@ def _input_pair(
 
 
 def _refuse_leftovers(
-    checkpoint: Checkpoint, module: Module, used: Collection[str], ignored: Collection[str]
+    checkpoint: Checkpoint, pick: Pick, used: Collection[str], ignored: Collection[str]
 ) -> None:
-    prefix = f"{module.path}." if module.path else ""
-    unused = [key for key in checkpoint.tensors if key.startswith(prefix) and key not in used]
+    assert pick.key
+    if pick.module:
+        under = re.escape(f"{pick.module.path}." if pick.module.path else "") + ".*"
+    else:
+        under = re.escape(pick.key) + _COMPANIONS
+    unused = [key for key in checkpoint.tensors if re.fullmatch(under, key) and key not in used]
     # A second parametrization changes the weight, though it may hold no tensor.
-    stacked = re.compile(re.escape(prefix) + r"parametrizations\.\w+\.1")
-    unused += [other.path for other in checkpoint.modules if stacked.fullmatch(other.path)]
+    owner, dot, name = pick.key.rpartition(".")
+    stacked = {f"{owner}{dot}parametrizations.{each}.1" for each in (name, "bias")}
+    unused += [module.path for module in checkpoint.modules if module.path in stacked]
     if unused := [key for key in unused if not is_ignored(key, ignored)]:
         raise FormatError(
             f"it also has {listed(unused)}, which may change what it computes. Merge that into "
@@ -108,7 +139,7 @@ def _is_transposed(
     is_square = len(shape) == 2 and shape[0] == shape[1]
     if is_square and _has_gpt_name(pick.name):
         raise ParameterError(f"the file doesn't show how this square weight is stored; give {ask}")
-    is_kernel = pick.key.endswith("kernel")  # as Keras and Flax name theirs
+    is_kernel = pick.key.endswith(("kernel", "kernel:0"))  # as Keras and Flax name theirs
     if is_square and not is_kernel and not pick.key.endswith("weight"):
         warn(f"the square {shown(pick.name)} is read as [out, in]; to settle that, give {ask}")
     return is_kernel
@@ -127,10 +158,14 @@ def _layout_of_neighbours(checkpoint: Checkpoint, name: str) -> bool | None:
     parameters = Parameters(checkpoint.tensors)
     for other in sorted(related, key=lambda other: abs(places[other] - places[name])):
         key = checkpoint.layers.get(other)
-        if key and (bias_key := _bias_key(parameters, key)):
-            layout = _layout_by_bias(parameters.describe(key)[0], parameters.describe(bias_key)[0])
-            if layout is not None:
-                return layout
+        if not key:
+            continue
+        shape, bias_key = parameters.describe(key)[0], _bias_key(parameters, key)
+        layout = _layout_by_bias(shape, parameters.describe(bias_key)[0] if bias_key else None)
+        if layout is not None:
+            return layout
+        if f".{other}".endswith(_WIDENING) and len(shape) == 2 and shape[0] != shape[1]:
+            return shape[0] < shape[1]
     return None
 
 

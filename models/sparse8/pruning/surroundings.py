@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Collection, Sequence
+from functools import partial
+from itertools import takewhile
 
 from sparse8.advice import layer_option, option, warn
 from sparse8.errors import FormatError, shown
@@ -22,15 +24,17 @@ class Surroundings:
         self._checkpoint = checkpoint
         self._picked = {pick.module for pick in picks if pick.module}
         insides = tuple(f"{module.path}." if module.path else "" for module in self._picked)
+        working = set(links.working(checkpoint.modules))
+        self._holders = {m.path for m in working if m.has_children and m.tensor_names}
         self._working = [
             module
             for module in checkpoint.modules
             if module in self._picked
             or (
-                links.is_working(module)
+                module in working
+                and module.path
                 and not module.path.startswith(insides)
                 and not is_ignored(module.path, ignored)
-                and module.path
             )
         ]
 
@@ -41,22 +45,23 @@ class Surroundings:
             return [*stated], not stated
         start, end = self._working.index(first.module), self._working.index(last.module)
         modules = self._working[start + 1 : end]
+        are_apart = _parent(first.module) != _parent(last.module)
         # With no module between, a state dict's numbers may be those of a ModuleList.
         is_shown = start < end and (modules or first.module.kind)
         if is_shown and links.in_turn(first.module, last.module):
-            hidden = not first.module.kind and _parent(first.module) != _parent(last.module)
-            steps = self._in_turn(modules, last.name, first.activation, hidden)
-            return steps, sum(not m.kind and not m.tensor_names for m in modules) > 1
-        self._refuse_suspects(first.module, last.module, last.name, width)
+            hidden = are_apart and not first.module.kind
+            steps = _in_turn(first.module, modules, last.name, first.activation, hidden)
+            return steps, hidden or _hides_more(first.module, modules)
         if not any(map(self._has_matrix, modules)):
-            weightless = [module for module in modules if not module.tensor_names]
-            links.activation_among(weightless, False, last.name, first.activation)
-        return [*stated], not stated or _parent(first.module) != _parent(last.module)
+            self._check_declared(first, last, modules)
+        self._check_norms(first.module, last.module, width)
+        may_do_more = _owner(first.module) in self._holders or self._may_be_gated(first.module)
+        return [*stated], not stated or are_apart or may_do_more
 
     def ahead(self, first: Pick, is_whole: bool) -> list[Step]:
         """Only the whole model starts before its first layer."""
         modules = self._beside(first)[0]
-        if is_whole and all(map(is_batch_norm, modules)):
+        if is_whole and all(_is_norm_beside(first.module, module) for module in modules):
             return [*modules]
         for module in modules if is_whole else ():
             if module.kind or module.tensor_names:
@@ -68,30 +73,49 @@ class Surroundings:
             _warn_left_out(modules, f"ahead of {shown(first.name)}")
         return []
 
-    def behind(self, last: Pick, is_whole: bool) -> list[Step]:
+    def behind(self, last: Pick, is_whole: bool, width: int) -> list[Step]:
         """A picked layer ends at its bias, or at the activation stated for it."""
         modules = self._beside(last)[1]
         stated = [last.activation] if last.activation else []
+        if not last.module:
+            return [*stated]
         if is_whole and not modules:
-            _warn_left_out([m for m in self._working if m not in self._picked], "as well")
+            apart = (m for m in self._working if not links.in_turn(last.module, m))
+            _warn_left_out([m for m in apart if m not in self._picked], "as well")
         elif is_whole:
             try:
-                return self._in_turn(
-                    modules, None, last.activation, not self._checkpoint.is_ordered
-                )
+                hidden = not self._checkpoint.is_ordered
+                steps = _in_turn(last.module, modules, None, last.activation, hidden)
             except FormatError as error:
                 advice = f"To stop at this layer, pick it with {layer_option('NAME')}"
                 raise FormatError(f"{error}. {advice}") from None
-        steps: list[Step] = []
+            if _hides_more(last.module, modules):
+                warn(f"the file can't show what {_labels(modules)} run after {shown(last.name)}")
+            return steps
+        elif not modules:
+            norms = (m for m in self._siblings(last.module) if self._fits(m, width))
+            _warn_left_out([*filter(is_batch_norm, norms)], f"beside {shown(last.name)}")
+        return [*self._up_to_activation(last, modules), *stated]
+
+    def _up_to_activation(self, last: Pick, modules: list[Module]) -> list[Module]:
+        """The norms ahead of the activation stated for the last layer. Warns of what is left."""
+        tail = list(takewhile(lambda module: not self._has_matrix(module), modules))
+        is_end = len(tail) == len(modules)
+        norms: list[Module] = []
         if last.activation not in (None, NONE):
-            while modules and is_batch_norm(modules[0]):
-                steps.append(modules.pop(0))
-            if modules and not links.is_foreign(modules[0]):
-                del modules[0]
-        if any(map(self._has_matrix, modules)):
-            modules = [module for module in modules[:1] if is_batch_norm(module)]
-        _warn_left_out(modules, f"after {shown(last.name)}")
-        return [*steps, *stated]
+            norms = list(takewhile(partial(_is_norm_beside, last.module), tail))
+            tail = tail[len(norms) :]
+            if tail and not _may_be(tail[0], last.activation):
+                is_end = True
+            elif is_end and tail:
+                del tail[0]
+            elif not is_end and sum(not module.kind for module in tail) < 2:
+                tail = []
+        if not is_end:
+            # Stopping inside a model is usual, but not short of a layer's own norm.
+            tail = [module for module in tail if is_batch_norm(module)]
+        _warn_left_out(tail, f"after {shown(last.name)}")
+        return norms
 
     def _beside(self, pick: Pick) -> tuple[list[Module], list[Module]]:
         """The modules that its `Sequential` runs before it, and after it."""
@@ -103,46 +127,63 @@ class Surroundings:
         before, after = modules[:place], modules[place + 1 :]
         return [m for m in before if m not in self._picked], after
 
-    def _in_turn(
-        self, modules: Sequence[Module], following: str | None, stated: str | None, hidden: bool
-    ) -> list[Step]:
-        """`hidden` says that modules without weights may follow these, unlisted."""
-        norms = [module for module in modules if is_batch_norm(module)]
-        others = [module for module in modules if module not in norms]
-        activation = links.activation_among(others, True, following, stated if others else None)
-        if not others and stated not in (None, NONE):
-            if not hidden:
-                raise _misplaced(norms[0]) if norms else _absent(stated)
-            return [*norms, stated or NONE]
-        if activation in (None, NONE) or not norms:
-            return [*norms, activation or NONE]
-        places = {sum(map(is_batch_norm, modules[: modules.index(other)])) for other in others}
-        if len(places) > 1 or (hidden and places != {len(norms)}):
-            raise _misplaced(norms[0])
-        (place,) = places
-        return [*norms[:place], activation or NONE, *norms[place:]]
+    def _check_declared(self, first: Pick, last: Pick, modules: Sequence[Module]) -> None:
+        """Hold the stated activation against modules without weights, which code may call."""
+        assert first.module and last.module
+        weightless = [module for module in modules if not module.tensor_names]
+        certain = [
+            module
+            for module in weightless
+            if module.kind
+            and (links.in_turn(first.module, module) or links.in_turn(last.module, module))
+        ]
+        if certain and (first.activation != NONE or links.is_foreign(certain[0])):
+            links.activation_among(certain, True, last.name, first.activation)
+        links.activation_among(weightless, False, last.name, first.activation)
+        nearby = [m for m in (*weightless, *self._siblings(first.module)) if not m.tensor_names]
+        if first.activation and last.key and not any(_may_be(m, first.activation) for m in nearby):
+            _warn_left_out(list(dict.fromkeys(nearby)), f"beside {shown(first.name)}")
+        else:
+            _warn_left_out([*filter(links.is_foreign, weightless)], f"after {shown(first.name)}")
 
-    def _refuse_suspects(self, first: Module, last: Module, following: str, width: int) -> None:
+    def _check_norms(self, first: Module, last: Module, width: int) -> None:
         """A `forward` may run any norm of the right width between the two."""
         start, end = self._working.index(first), self._working.index(last)
+        siblings = {*self._siblings(first), *self._siblings(last)}
+        elsewhere = []
         for place, module in enumerate(self._working):
-            if module in self._picked or _owner(module) not in (_owner(first), _owner(last)):
-                continue
-            sizes = {math.prod(shape) if len(shape) < 2 else 0 for shape in self._shapes(module)}
-            if not sizes or not sizes <= {1, width}:
-                continue
             is_placed = self._checkpoint.is_ordered or links.in_turn(first, module)
+            is_between = is_placed and start < place < end and module not in self._picked
+            if not (is_between or module in siblings) or not self._fits(module, width):
+                continue
             neighbour = last if place > end else first
             fits_outside = all(size == width for size in next(iter(self._shapes(neighbour)), ()))
-            if is_placed and fits_outside and not start < place < end:
+            if is_placed and fits_outside and not is_between:
+                elsewhere.append(module)
                 continue
             advice = "pick the layers one at a time"
             if is_batch_norm(module):
                 advice = f"pick it too, in its turn, with {layer_option(module.path)}"
             raise FormatError(
-                f"{module.label} may run between it and {shown(following)}. If it does, {advice}; "
+                f"{module.label} may run between it and {shown(last.path)}. If it does, {advice}; "
                 f"if not, give {option('ignore')} {module.path}"
             )
+        _warn_left_out(elsewhere, f"beside {shown(last.path)}")
+
+    def _may_be_gated(self, layer: Module) -> bool:
+        """Whether it has a twin, as Llama's `up_proj` has the `gate_proj` that multiplies it."""
+        oblong = {shape for shape in self._shapes(layer) if len(set(shape)) == 2}
+        return any(oblong.intersection(self._shapes(other)) for other in self._siblings(layer))
+
+    def _siblings(self, module: Module) -> list[Module]:
+        """The unpicked modules that the same `forward` calls."""
+        owner = _owner(module)
+        return [m for m in self._working if m not in self._picked and _owner(m) == owner]
+
+    def _fits(self, module: Module, width: int) -> bool:
+        """Whether its tensors are those of a step that takes each of `width` features apart."""
+        sizes = {math.prod(shape) for shape in self._shapes(module)}
+        return bool(sizes) and sizes <= {1, width} and not self._has_matrix(module)
 
     def _shapes(self, module: Module) -> list[tuple[int, ...]]:
         tensors = self._checkpoint.tensors
@@ -150,6 +191,48 @@ class Surroundings:
 
     def _has_matrix(self, module: Module) -> bool:
         return any(len(shape) > 1 for shape in self._shapes(module))
+
+
+def _in_turn(
+    first: Module,
+    modules: Sequence[Module],
+    following: str | None,
+    stated: str | None,
+    hidden: bool,
+) -> list[Step]:
+    """What a `Sequential` runs after `first`. `hidden`: unlisted modules may follow these."""
+    norms = [module for module in modules if _is_norm_beside(first, module)]
+    others = [module for module in modules if module not in norms]
+    activation = links.activation_among(others, True, following, stated if others else None)
+    if not others and stated not in (None, NONE):
+        if not hidden:
+            raise FormatError(f"the file's activation after it is {NONE}, not {stated}")
+        return [*norms, stated or NONE]
+    if activation in (None, NONE) or not norms:
+        return [*norms, activation or NONE]
+    places = {sum(map(is_batch_norm, modules[: modules.index(other)])) for other in others}
+    if len(places) > 1 and all(map(links.activation_of, others)):
+        raise links.cannot_run(others[-1], following)
+    if len(places) > 1 or (hidden and places != {len(norms)}):
+        raise _misplaced(norms[0])
+    (place,) = places
+    return [*norms[:place], activation or NONE, *norms[place:]]
+
+
+def _is_norm_beside(layer: Module | None, module: Module) -> bool:
+    """One inside a block with code of its own may be bypassed, so it can't be folded."""
+    return bool(layer and links.in_turn(layer, module)) and is_batch_norm(module)
+
+
+def _hides_more(first: Module, modules: Sequence[Module]) -> bool:
+    """Whether one stated activation can't account for the modules of unknown effect."""
+    others = [module for module in modules if not module.tensor_names]
+    is_nested = any(m.has_children or not links.in_turn(first, m) for m in others)
+    return is_nested or (len(others) > 1 and not all(map(links.activation_of, others)))
+
+
+def _may_be(module: Module, activation: str | None) -> bool:
+    return not links.is_foreign(module) and links.activation_of(module) in (None, activation)
 
 
 def _parent(module: Module) -> str:
@@ -172,11 +255,10 @@ def _misplaced(norm: Module) -> FormatError:
     )
 
 
-def _absent(stated: str | None) -> FormatError:
-    return FormatError(f"the file's activation after it is {NONE}, not {stated}")
+def _labels(modules: Sequence[Module]) -> str:
+    return ", ".join(module.label for module in modules[:5])
 
 
 def _warn_left_out(modules: Sequence[Module], place: str) -> None:
     if modules:
-        labels = ", ".join(module.label for module in modules[:5])
-        warn(f"the file has {labels} {place}, which the chain won't run")
+        warn(f"the file has {_labels(modules)} {place}, which the chain won't run")

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from sparse8.errors import FormatError, shown
-from sparse8.formats.checkpoints.parameters import Parameters, layer_of
+from sparse8.formats.checkpoints.parameters import Parameters, layer_of, name_in_use
 from sparse8.formats.lazy_tensor import LazyTensor
 from sparse8.formats.pytorch.modules import Module, join
 from sparse8.formats.pytorch.unpickle import LONGEST_NAME
 
 _NUMBER = re.compile(r"[0-9]{1,9}")
+# An optimizer's state, and what Lightning keeps beside the model.
+_TRAINING = re.compile(r"\.state\.\d+\.\w*$|^(?:callbacks|hyper_parameters|optimizer_states)\.")
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,10 @@ class Checkpoint:
         cls, tensors: Mapping[str, LazyTensor], modules: Sequence[Module] | None = None
     ) -> "Checkpoint":
         """Where the file has no classes, the modules are inferred from the names."""
-        if modules and any(module.kind for module in modules):
+        if modules and any(module.kind and module.tensor_names for module in modules):
             return cls(tensors, modules, True)
-        listed = [module.path for module in modules or ()]
+        tensors = {key: tensor for key, tensor in tensors.items() if not _TRAINING.search(key)}
+        listed = [m.path for m in modules or () if not _TRAINING.search(f"{m.path}.")]
         return cls(tensors, _inferred_modules(tensors, listed), modules is not None)
 
     @cached_property
@@ -41,9 +44,11 @@ class Checkpoint:
             parts = key.split(".")
             is_owned = any(".".join(parts[:depth]) in owners for depth in range(1, len(parts)))
             is_owned |= "" in owners and parts[0].startswith(("weight", "parametrizations"))
-            is_aside = "optimizer" in key or key.endswith("mask")
+            is_aside = key.endswith("mask") or _TRAINING.search(key)
+            is_aside = is_aside or (key.endswith("_g") and f"{key[:-1]}v" in self.tensors)
             if len(tensor.shape) == 2 and tensor.is_float and not is_owned and not is_aside:
-                found.setdefault(key, key)
+                name = name_in_use(key, self.tensors)
+                found.setdefault(name, name)
         return found
 
     def matrix(self, layer: str) -> LazyTensor:

@@ -32,7 +32,10 @@ def read_checkpoint(path: str | PathLike[str]) -> Checkpoint:
                 tensors |= read_part(shard)[0]
         checkpoint = Checkpoint.of(tensors)
     if not checkpoint.tensors:
-        raise FormatError(f"{shown(files[0].name)} holds no tensor")
+        raise FormatError(
+            f"{shown(files[0].name)} holds no named tensor; save a state dict, or a module "
+            "that is not frozen"
+        )
     return checkpoint
 
 

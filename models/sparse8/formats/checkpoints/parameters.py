@@ -12,8 +12,10 @@ from sparse8.spec.values import Array
 
 _STORED_WEIGHT = re.compile(
     r"(?:(?P<layer>.*?)\.)??(?:base_layer\.|parametrizations\.)?"
-    r"(?:(?P<name>weight|kernel)(?:_orig|_v|_v_orig|_packed|\.original1?|\.bitmask)?|bitmask)"
+    r"(?:(?P<name>weight|kernel)(?:_orig|_v|_v_orig|_packed|\.original1?|\.bitmask|\._data)?"
+    r"|bitmask|qweight)"
 )
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original\d?$")
 
 
 def layer_of(key: str, tensors: Mapping[str, LazyTensor]) -> tuple[str, str] | None:
@@ -23,6 +25,15 @@ def layer_of(key: str, tensors: Mapping[str, LazyTensor]) -> tuple[str, str] | N
         return None
     layer, name = match["layer"], match["name"] or "weight"
     return (layer, f"{layer}.{name}") if layer else (name, name)
+
+
+def name_in_use(key: str, tensors: Mapping[str, LazyTensor]) -> str:
+    """The parameter that `key` helps to store, such as an attention's `in_proj_weight`."""
+    for ending, companions in ("_orig", ("_mask", "_u")), ("_v", ("_g",)):
+        stem = key.removesuffix(ending)
+        if any(stem + companion in tensors for companion in companions):
+            key = stem
+    return _PARAMETRIZED.sub(r"\1", key)
 
 
 class Parameters:
@@ -68,7 +79,9 @@ class Parameters:
         forms = [f"{parametrized}.original", f"{parametrized}.original1", f"{key}_orig"]
         forms += [f"{key}_v_orig", f"{key}_v"] if f"{key}_g" in self._tensors else []
         forms += [f"{key}.bitmask", key, f"{key}_packed", f"{owner}{dot}base_layer.{name}"]
-        forms += [f"{owner}{dot}bitmask", f"{key}_v"] if name == "weight" else []
+        if name == "weight":
+            forms += [f"{owner}{dot}bitmask", f"{owner}{dot}qweight", f"{key}._data"]
+        forms += [f"{key}_v", f"{key}_v_orig"] if name in ("weight", "kernel") else []
         return next((form for form in forms if form in self._tensors), None)
 
     def _computed(self, key: str) -> Array:
@@ -142,7 +155,7 @@ class Parameters:
 def _weight_norm(length: Array, direction: Array, key: str) -> Array:
     """The norm runs over each axis on which `length` has one value."""
     shape = length.shape or (1,) * direction.ndim
-    _require(len(shape) == direction.ndim, key)
+    _require(len(shape) == direction.ndim and sum(size > 1 for size in shape) <= 1, key)
     _require(all(size in (1, full) for size, full in zip(shape, direction.shape, strict=True)), key)
     axes = tuple(axis for axis, size in enumerate(shape) if size == 1)
     squares = np.square(direction, dtype=np.float64).sum(axis=axes, keepdims=True)

@@ -29,6 +29,7 @@ _NARROW = {
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
 }
+_LFS_POINTER = b"version https://git-lfs"
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint"}
 
 
@@ -121,7 +122,7 @@ READERS: dict[str, Callable[[Path], Part]] = {
     ".safetensors": _safetensors,
     ".npy": _npy,
     ".npz": _npz,
-    **dict.fromkeys((*FORMATS["pytorch"].extensions, ".bin"), _pytorch),
+    **dict.fromkeys((*FORMATS["pytorch"].extensions, ".bin", ".tar"), _pytorch),
 }
 
 
@@ -132,6 +133,10 @@ def read_part(path: Path) -> Part:
             f"the extension of {shown(path.name)} is unknown; a checkpoint is a folder, "
             f"its .index.json, or one of {', '.join(READERS)}"
         )
-    if not path.stat().st_size:
+    with path.open("rb") as file:
+        head = file.read(len(_LFS_POINTER))
+    if not head:
         raise FormatError(f"{shown(path.name)} is empty")
+    if head == _LFS_POINTER:
+        raise FormatError(f"{shown(path.name)} is a Git LFS pointer; fetch it with `git lfs pull`")
     return read(path)

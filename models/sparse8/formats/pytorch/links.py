@@ -1,10 +1,11 @@
 """What a file runs between two layers. `load` and `compress` both ask here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.contents import cannot_chain
-from sparse8.formats.pytorch.modules import Module
+from sparse8.formats.pytorch.modules import Module, join
 from sparse8.spec.activations import ACTIVATIONS, GELU, NONE
 
 _IDLE = {
@@ -14,13 +15,36 @@ _IDLE = {
 _BY_CLASS = {activation.module: name for name, activation in ACTIVATIONS.items()}
 
 
-def is_working(module: Module) -> bool:
-    """Whether it may change a value at inference, other than through its children."""
+def working(modules: Sequence[Module]) -> list[Module]:
+    """Those that may change a value at inference, other than through their children.
+
+    A block with code of its own and no weights counts as one: it may add its input to a ReLU's.
+    """
+    weighted = {path for m in modules if m.packed or m.tensor_names for path in _ancestors(m)}
+    found: list[Module] = []
+    block = None
+    for module in modules:
+        if block and module.path.startswith(block):
+            continue
+        is_coded = module.kind and module.has_children and not module.is_sequential
+        if is_coded and module.sequence is not None and module.path not in weighted:
+            block = f"{module.path}."
+        elif not _works(module):
+            continue
+        found.append(module)
+    return found
+
+
+def _ancestors(module: Module) -> Iterator[str]:
+    return accumulate(module.path.split("."), join)
+
+
+def _works(module: Module) -> bool:
     if module.packed:
         return True
     if module.has_children:
         return not all("_input_" in name for name in module.tensor_names)
-    return module.class_name not in _IDLE
+    return module.class_name not in _IDLE or module.has_hooks
 
 
 def in_turn(first: Module, last: Module) -> bool:

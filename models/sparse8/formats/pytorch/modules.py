@@ -38,6 +38,11 @@ class Module:
         return self.kind.removeprefix("__torch__.").startswith("torch.") and not self.has_hooks
 
     @property
+    def is_sequential(self) -> bool:
+        """Whether it is known to run its children in turn, and nothing else."""
+        return self.is_torchs and self.class_name in _SEQUENTIALS
+
+    @property
     def is_fused(self) -> bool:
         return ".intrinsic." in self.kind
 
@@ -122,7 +127,7 @@ def walk(root: Any, most_steps: int) -> Iterator[Module]:
             module.has_children = bool(children)
             module.is_under_code = is_under_code or module.has_hooks
             yield module
-            if not (module.is_torchs and module.class_name in _SEQUENTIALS):
+            if not module.is_sequential:
                 sequence, is_under_code = None, True
             elif sequence is None:
                 sequence = path

@@ -19,7 +19,7 @@ class QuantizedModel:
     def __init__(self, archive: Archive, modules: Sequence[Module]) -> None:
         self._archive = archive
         self._by_path = {module.path: module for module in modules}
-        self._working = [module for module in modules if links.is_working(module)]
+        self._working = links.working(modules)
         self._positions = {m.path or "0": at for at, m in enumerate(self._working) if m.packed}
         if len(self._positions) < sum(bool(module.packed) for module in modules):
             raise FormatError("two of the file's layers have the same path")
