@@ -32,7 +32,19 @@ def permute(builder, table, indices):
     return result
 
 
+def pshufb(builder, table, indices):
+    """Within each 16 bytes. The kernels never set an index's top bit."""
+    result = indices
+    for at in range(indices.type.count):
+        index = builder.and_(builder.extract_element(indices, llvm.I32(at)), llvm.I8(15))
+        byte = builder.extract_element(table, builder.add(index, llvm.I8(at & -16)))
+        result = builder.insert_element(result, byte, llvm.I32(at))
+    return result
+
+
 MODELS = {
+    "llvm.x86.avx2.pshuf.b": pshufb,
+    "llvm.x86.avx512.pshuf.b.512": pshufb,
     "llvm.x86.avx512.vpdpbusd.256": vpdpbusd,
     "llvm.x86.avx512.vpdpbusd.512": vpdpbusd,
     "llvm.x86.avx2.permd": permute,

@@ -10,6 +10,7 @@ import pytest
 from sparse8.kernels import packed, records
 from sparse8.kernels.layouts import LAYOUTS, groups
 from sparse8.kernels.records import INT32, UINT8
+from sparse8.spec.dense import state_from_dense
 from sparse8.spec.state import LayerState
 from tests import reference
 from tests.layers import assert_same, random_input, random_state
@@ -88,6 +89,26 @@ def test_extreme_products_do_not_saturate(each_pass):
     state = random_state(16, 4, sparsity=0) | {"weight_values": corners.ravel()}
     for layer in each_pass(state):
         check(state, layer, corners, [16])
+
+
+@pytest.mark.parametrize("block", [(1, 4), (4, 1), (1, 1), (4, 4)])
+@pytest.mark.parametrize("spread", [8, 35])
+def test_small_weights_are_exact_on_the_inputs_that_strain_their_couples(each_pass, block, spread):
+    state = random_state(70, 1700, block, 0.5, spread=spread)
+    weights = reference.dense(state)
+    x = (255 * np.concatenate([weights[:33] > 0, weights[33:66] < 0])).astype(np.uint8)
+    for layer in each_pass(state):
+        check(state, layer, x, [1, 66])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("total", [127, 128, 129])
+def test_couples_at_the_edge_of_sixteen_bits(each_pass, sign, total):
+    """The pairs that share a 16-bit lane in two neighbouring steps add up to `total`."""
+    weight = np.tile([32, 32, 32, 32, 32, total - 96, 32, total - 96], (40, 4)) * sign
+    state = state_from_dense(weight, 0.01, 0, None, (1, 4)).to_fields()
+    for layer in each_pass(state):
+        check(state, layer, np.full((33, 32), 255, np.uint8), [1, 33])
 
 
 def test_every_layout_gives_its_weights_back(each_pass):

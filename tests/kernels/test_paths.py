@@ -54,7 +54,7 @@ def test_the_vnni_paths_compile_to_their_instruction(tmp_path, name, instruction
     script = f"""
 import re
 from sparse8.kernels.layouts import dense, grouped, windowed
-for stage in (windowed.MULTIPLIES[1], dense.MULTIPLIES[4], grouped.MULTIPLIES[16]):
+for stage in (windowed.MULTIPLIES[1], dense.MULTIPLIES[4], grouped.MULTIPLIES[1][16]):
     assert re.search({instruction!r}, stage.load()._library.get_asm_str()), stage.name
 """
     target = cpu.baseline_environment(cpu.PATHS[name])

@@ -6,28 +6,43 @@ import numpy as np
 import pytest
 
 import sparse8
-from sparse8.kernels import planner
-from sparse8.kernels.layouts import groups
+from sparse8.kernels import ISA, planner
 from sparse8.kernels.layouts.layout import Offer
 from sparse8.kernels.records import MAX_TILE, Pass
-from sparse8.spec.state import LayerState
+from sparse8.kernels.stages import dynamic
 from tests.layers import random_state
 
 
-def layouts_for(block, sparsity):
-    state = LayerState.parse(random_state(512, 768, block, sparsity))
-    return planner.choose_layouts(groups.from_state(state))
+def packed(block, sparsity, shape=(512, 768), **weights):
+    return sparse8.SparseLinear(random_state(*shape, block, sparsity, **weights))
 
 
 def test_an_unpruned_layer_keeps_only_the_dense_layout():
-    assert layouts_for((1, 4), 0) == ["dense"]
+    assert packed((1, 4), 0)._packed.layout_names == ["dense"]
 
 
 @pytest.mark.parametrize(
-    ("block", "layout"), [((1, 4), "grouped"), ((8, 1), "gathered8"), ((1, 1), "gathered1")]
+    ("block", "layout"), [((1, 4), "grouped"), ((8, 1), "gathered"), ((1, 1), "gathered1")]
 )
-def test_a_block_shape_gets_the_layout_that_pads_it_least(block, layout):
-    assert layouts_for(block, 0.95)[0] == layout
+def test_a_block_shape_gets_a_layout_that_pads_it_little(block, layout):
+    assert any(name.startswith(layout) for name in packed(block, 0.95)._packed.layout_names)
+
+
+@pytest.mark.parametrize("block", [(1, 4), (4, 1)])
+@pytest.mark.parametrize("sparsity", [0.7, 0.75, 0.8, 0.9])
+@pytest.mark.parametrize("shape", [(384, 384), (1009, 1531)])
+def test_a_pruned_layer_stays_within_its_share_of_the_dense_size(block, sparsity, shape):
+    layer = packed(block, sparsity, shape, spread=30)
+    assert layer.nbytes <= ISA.most_memory * shape[0] * shape[1]
+
+
+@pytest.mark.skipif(not ISA.saturates, reason="only paths that saturate make couples")
+def test_small_weights_cost_less_than_large_ones():
+    assert packed((1, 4), 0.5, spread=20).cost(64) < 0.9 * packed((1, 4), 0.5).cost(64)
+
+
+def test_the_cost_of_a_narrow_layer_counts_its_float_stages():
+    assert packed((1, 4), 0.9, (2, 768)).cost(90_000) > 90_000 * 768 * dynamic.SECONDS_A_VALUE / 2
 
 
 def test_rows_are_covered_by_the_cheapest_passes():
@@ -53,7 +68,7 @@ def test_the_cost_grows_with_rows_and_weights_and_adds_up_over_a_chain():
 
 
 def test_a_misspelt_or_missing_field_of_a_record_is_an_error():
-    fields = {"rows": 1, "prepare": 2, "multiply": 3, "finish": 4}
+    fields = {"rows": 1, "prepare": 2, "multiply": 3, "finish": 4, "corrections": 5}
     with pytest.raises(TypeError, match="layout"):
         Pass.new(**fields)
     with pytest.raises(TypeError, match="layuot"):

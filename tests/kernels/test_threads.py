@@ -1,10 +1,15 @@
 import multiprocessing
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import sparse8
-from sparse8.kernels import threads
+from sparse8.kernels import team, threads
+from sparse8.kernels.compiler.atomics import fetch_add, peek
+from sparse8.kernels.compiler.jit import Kernel, Stage
+from sparse8.kernels.compiler.memory import Longs
 from tests import reference
 from tests.layers import PAIRS, assert_same, random_input, random_state
 
@@ -18,19 +23,67 @@ def large():
 @pytest.fixture(autouse=True)
 def parts(monkeypatch):
     """How many threads each split call had."""
-    counts, run = [], threads.TEAM.share
-    monkeypatch.setattr(threads.TEAM, "share", lambda share, n: counts.append(n) or run(share, n))
+    counts, gather = [], threads.TEAM.gather
+
+    def counted(*job):
+        count = gather(*job)
+        counts.extend([count] * (count > 1))
+        return count
+
+    monkeypatch.setattr(threads.TEAM, "gather", counted)
     sparse8.set_num_threads(3)
     yield counts
     sparse8.set_num_threads(threads.usable_cores())
 
 
 @pytest.mark.parametrize("rows", [100, 192, 601])
-@pytest.mark.parametrize(("dtype", "parameters"), [("u1", PAIRS), ("f4", {"dynamic": "row"})])
+@pytest.mark.parametrize(
+    ("dtype", "parameters"), [("u1", PAIRS), ("f4", {"dynamic": "row"}), ("f4", {})]
+)
 def test_a_split_call_is_exact(large, parts, rows, dtype, parameters):
     (state, layer), x = large, random_input(rows, 2000, dtype=dtype)
     assert_same(layer(x, **parameters), reference.call(state, x, **parameters))
     assert parts[0] > 1
+
+
+@pytest.mark.parametrize("dynamic", ["row", "tensor"])
+@pytest.mark.parametrize("row", [0, 700, 1999])
+def test_whichever_thread_meets_a_nan_refuses_the_call(large, parts, dynamic, row):
+    x = random_input(2000, 2000, dtype="f4")
+    x[row, 5] = np.nan
+    with pytest.raises(sparse8.Sparse8Error, match="finite"):
+        large[1](x, dynamic=dynamic)
+    assert parts[0] > 1
+
+
+def test_a_helper_takes_the_seat_that_it_is_offered():
+    @Stage
+    def meet(arrivals: Longs) -> int:
+        """Ends only once two threads are in it. The later one fails."""
+        position = fetch_add(arrivals, 1)
+        while peek(arrivals) < 2:
+            pass
+        return 7 * position
+
+    Kernel.registry.remove(meet)
+    board, done = threads.TEAM.board, threading.Event()
+    board[team.SUMMONS] = 1
+
+    def keep_helping():
+        while not done.is_set():
+            team.help_out.call(board)
+
+    with ThreadPoolExecutor(1) as helper:
+        helper.submit(keep_helping)
+        statuses = [threads.TEAM.share(meet, np.zeros(1, np.int64), 2) for _ in range(20)]
+        done.set()
+    assert statuses == [7] * 20
+
+
+def test_helpers_go_to_sleep_after_a_call(large):
+    large[1](random_input(601, 2000), **PAIRS)
+    threads.TEAM._executor.shutdown(wait=True)
+    assert threads.TEAM.board[team.AWAKE] == 0
 
 
 def test_one_thread_takes_the_work_of_those_that_never_start(large):

@@ -1,7 +1,8 @@
 """A layer's weights as the kernels read them."""
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -9,9 +10,9 @@ from sparse8.kernels import driver, planner
 from sparse8.kernels.cpu import ISA
 from sparse8.kernels.layouts import LAYOUTS
 from sparse8.kernels.layouts import groups as grouping
-from sparse8.kernels.records import LANES, MAX_TILE, STRIP, LayerRecord, Pass
+from sparse8.kernels.records import CHANNEL_UNIT, LANES, MAX_TILE, STRIP, LayerRecord, Pass
 from sparse8.kernels.stages import row_output
-from sparse8.kernels.threads import SECONDS_PER_THREAD, TEAM
+from sparse8.kernels.threads import SECONDS_WHEN_AWAKE, TEAM
 from sparse8.spec.state import LayerState
 from sparse8.spec.values import Array
 
@@ -19,6 +20,8 @@ _CYCLES_A_SECOND = 3e9
 #: With more, threads end closer together, but more of them prepare the same panel.
 _CLAIMS_A_THREAD = 16
 _UNUSED = np.empty(0, np.int64)
+#: Cycles for each register of a row's input and output, and for each row, at their dearest.
+_QUANTIZING_CYCLES, _GELU_CYCLES, _ROW_CYCLES = 3, 9, 150
 #: What makes each kind of input byte the kind that the CPU path multiplies.
 FLIP_UINT8, FLIP_INT8 = (0x80, 0) if ISA.signed_input else (0, 0x80)
 
@@ -34,13 +37,18 @@ class PackedLayer:
     def __init__(self, state: LayerState, layouts: Sequence[str] = ()) -> None:
         self.in_features, self.out_features = state.in_features, state.out_features
         groups = grouping.from_state(state)
-        self.layout_names = layouts or planner.choose_layouts(groups)
-        self._layouts = [LAYOUTS[name].pack(groups) for name in self.layout_names]
+        chosen = {name: LAYOUTS[name].pack(groups) for name in layouts}
+        chosen = chosen or planner.pack_best(groups, math.prod(state.block))
+        self.layout_names, self._layouts = list(chosen), list(chosen.values())
 
         self.scales = _each_channel(state.weight_scales, 1, groups.channels)
         self.biases = _each_channel(state.bias, 0, groups.channels)
         sums, negatives = grouping.channel_sums(groups)
-        corrections = sums * (128 * ISA.signed_input) - negatives * ISA.complements_input
+        # What the CPU path's plain `dot` leaves out. A layout that does otherwise has its own.
+        self._corrections = (
+            128 * sums - negatives if ISA.saturates else 128 * sums * ISA.signed_input
+        )
+        has_output_bounds = state.output_min is not None or state.output_max is not None
         has_linear_bounds = state.linear_min is not None or state.linear_max is not None
         bounded_channels = groups.channels if has_linear_bounds else 0
         self._arrays = {
@@ -49,22 +57,25 @@ class PackedLayer:
             "scales": self.scales,
             "biases": self.biases,
             "weight_sums": sums.copy(),
-            "corrections": corrections,
             **self._plan_passes(),
         }
         self._record = LayerRecord.new(
             in_features=self.in_features,
             out_features=self.out_features,
+            work=driver.work.address,
             finish_rows=row_output.finish.address,
+            is_bounded=has_linear_bounds or has_output_bounds,
             has_linear_bounds=has_linear_bounds,
             output_min=-np.inf if state.output_min is None else state.output_min,
             output_max=np.inf if state.output_max is None else state.output_max,
             least_scale=self.scales.min(),
             greatest_scale=self.scales.max(),
+            greatest_bias=np.abs(self.biases).max(),
             **self._arrays,
         )
         self._drive = driver.drive.call
-        self.nbytes: int = sum(each.nbytes for each in (*self._arrays.values(), *self._layouts))
+        owned = self._corrections, *self._arrays.values(), *self._layouts
+        self.nbytes: int = sum(each.nbytes for each in owned)
 
     def _plan_passes(self) -> dict[str, Array]:
         offers = [(layout, offer) for layout in self._layouts for offer in layout.offers()]
@@ -78,52 +89,48 @@ class PackedLayer:
                 multiply=offer.multiply.address,
                 finish=offer.finish.address,
                 layout=layout.record,
+                corrections=self._corrections if offer.corrections is None else offer.corrections,
             )[0]
 
-        widest = np.maximum.accumulate(passes["rows"][chosen[1:]]).tolist()
-        self._scratch_bytes = [
-            driver.scratch_bytes(self.in_features, tile) for tile in (0, *widest)
+        sizes = [
+            driver.scratch_bytes(self.in_features, offer.rows, max(offer.rows, offer.panel_rows))
+            for _, offer in offers
         ]
+        self._scratch_bytes = [0, *accumulate((sizes[index] for index in chosen[1:]), max)]
         self._tile = int(passes["rows"][chosen[-1]])
-        per_row = (3 * self.in_features / 4 + 5 * self.out_features) / LANES
+        channels = max(self.out_features, CHANNEL_UNIT)
+        per_row = (self.in_features / 2 + 4 * channels) / LANES
         self._seconds = [
             (multiply + rows * per_row) / _CYCLES_A_SECOND for rows, multiply in enumerate(cycles)
         ]
+        floats = (_QUANTIZING_CYCLES * self.in_features + _GELU_CYCLES * channels) / LANES
+        self._float_seconds = (floats + _ROW_CYCLES) / _CYCLES_A_SECOND
         self._too_small_to_split = max(
-            rows for rows, seconds in enumerate(self._seconds) if seconds < 2 * SECONDS_PER_THREAD
+            rows for rows, seconds in enumerate(self._seconds) if seconds < 2 * SECONDS_WHEN_AWAKE
         )
         return {"passes": passes, "schedule": np.array(chosen, np.uint8)}
 
     def cost(self, rows: int) -> float:
-        """Roughly how many seconds one thread needs for `rows` rows."""
+        """Roughly how many seconds one thread needs for `rows` rows, with floats and GELU."""
+        return self._multiply_seconds(rows) + rows * self._float_seconds
+
+    def _multiply_seconds(self, rows: int) -> float:
         return rows // MAX_TILE * self._seconds[MAX_TILE] + self._seconds[rows % MAX_TILE]
 
     def multiply(
-        self,
-        x: Array,
-        flip: int,
-        quantization: Array,
-        datatype: int,
-        out: Array,
-        rows: int,
-        claimed: Array = _UNUSED,
-        portion: int = 0,
+        self, x: Array, flip: int, quantization: Array, datatype: int, out: Array, rows: int
     ) -> int:
-        """Fill `out` from one or more contiguous rows of bytes. Returns a status from `records`.
-
-        The last two arguments are for the threads that share a call.
-        """
-        if rows > self._too_small_to_split and not portion:
+        """Fill `out` from one or more contiguous rows of bytes. Returns a status from `records`."""
+        threads, portion = 1, 0
+        if rows > self._too_small_to_split and TEAM.count > 1:
             strips = -(-rows // self._tile) * -(-self.out_features // STRIP)
-            if (threads := min(strips, TEAM.worth(self.cost(rows)))) > 1:
-                shared = np.zeros(1, np.int64), max(1, strips // (threads * _CLAIMS_A_THREAD))
-                share = partial(self.multiply, x, flip, quantization, datatype, out, rows, *shared)
-                return max(TEAM.share(share, threads))
-        size = self._scratch_bytes[rows if rows <= MAX_TILE else -1]
-        on_stack = size <= driver.STACK_BYTES
+            threads = TEAM.gather(self._multiply_seconds(rows), strips)
+            portion = max(1, strips // (threads * _CLAIMS_A_THREAD)) if threads > 1 else 0
+        area = self._scratch_bytes[rows if rows <= MAX_TILE else -1]
+        scratch = _UNUSED if area <= driver.STACK_BYTES else np.empty(threads * area, np.uint8)
         status: int = self._drive(
-            self._record, x, flip, quantization, len(quantization) > 1, datatype, out,
-            _UNUSED if on_stack else np.empty(size, np.uint8), on_stack, rows, claimed, portion,
+            self._record, x, rows, flip, quantization, len(quantization) > 1, datatype, out,
+            scratch, area, TEAM.board, threads, portion,
         )  # fmt: skip
         return status
 

@@ -3,31 +3,73 @@
 Every choice gives the same result; only the speed differs.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import combinations
 
+from sparse8.kernels.cpu import ISA
 from sparse8.kernels.layouts import LAYOUTS
 from sparse8.kernels.layouts.groups import Groups
-from sparse8.kernels.layouts.layout import Offer
-from sparse8.kernels.records import MAX_TILE
+from sparse8.kernels.layouts.layout import Layout, Offer, with_reading
+from sparse8.kernels.records import MAX_TILE, WIDE
 
 _SAMPLES, _SAMPLE_CHANNELS = 4, 64
+#: How much calls of each size count in the choice. Models mostly run many rows.
+_IMPORTANCE = {1: 0.08, 2: 0.02, 4: 0.05, 16: 0.3, MAX_TILE: 0.55}
+#: A second layout costs memory, so it must save this share of the time.
+_WORTHWHILE = 0.04
+#: A layer this sparse should beat a dense one at any batch, even at some cost at large ones.
+_SPARSE_DENSITY, _COST_OF_LOSING = 0.21, 0.4
+#: What a layer keeps for each channel besides its layouts.
+_CHANNEL_BYTES = 18
 
 
-def choose_layouts(groups: Groups) -> list[str]:
-    """The best layout for many rows and, if it pays, another for one. Tried on a sample."""
+def pack_best(groups: Groups, block_size: int) -> dict[str, Layout]:
+    """The best layout, or the best two if they pay and fit in memory. Tried on a sample."""
     sample = groups.sample(_SAMPLES, _SAMPLE_CHANNELS)
     fill = sample.fill()
-    offers = {
-        name: list(candidate.pack(sample).offers())
+    tried = {
+        name: candidate.pack(sample)
         for name, candidate in LAYOUTS.items()
-        if fill <= candidate.most_fill
+        if fill <= candidate.most_fill and groups.in_features <= candidate.most_features
     }
-    per_row = {name: min(o.cycles / o.rows for o in offer) for name, offer in offers.items()}
-    one_row = {name: min(o.cycles for o in offer) for name, offer in offers.items()}
-    many, few = min(per_row, key=per_row.__getitem__), min(one_row, key=one_row.__getitem__)
-    # A second layout costs memory, so it must gain much on a first that has a one-row pass too.
-    gain = 1.75 if any(offer.rows == 1 for offer in offers[many]) else 1.15
-    return [many, few] if one_row[few] * gain < one_row[many] else [many]
+    cycles = {name: _cycles_by_rows(list(layout.offers())) for name, layout in tried.items()}
+    growth = groups.stored / max(1, sample.stored)
+    # Blocks smaller than a group spend more of their bytes on places.
+    share_of_dense = ISA.most_memory if block_size >= 4 else 1
+    room = groups.channels * (share_of_dense * groups.in_features - _CHANNEL_BYTES)
+    weights = sample.channels * groups.in_features
+    is_sparse = 4 * fill * sample.stored <= _SPARSE_DENSITY * weights
+
+    def badness(names: Sequence[str]) -> float:
+        least = {rows: min(cycles[name][rows] for name in names) for rows in _IMPORTANCE}
+        loses = is_sparse and any(least[rows] > _dense_cycles(weights, rows) for rows in least)
+        time = sum(share * math.log1p(least[rows]) for rows, share in _IMPORTANCE.items())
+        return time + _WORTHWHILE * len(names) + _COST_OF_LOSING * loses
+
+    alone = min(([name] for name in tried), key=badness)
+    fitting = [
+        list(both)
+        for both in combinations(tried, 2)
+        if growth * sum(tried[name].nbytes for name in both) <= room
+    ]
+    best = min([alone, *fitting], key=badness)
+
+    def packed(names: list[str]) -> dict[str, Layout]:
+        return {n: tried[n] if sample is groups else LAYOUTS[n].pack(groups) for n in names}
+
+    layouts = packed(best)
+    misjudged = len(best) > 1 and sum(layout.nbytes for layout in layouts.values()) > room
+    return packed(alone) if misjudged else layouts
+
+
+def _dense_cycles(weights: int, rows: int) -> float:
+    """Of a dense kernel that is as good as can be."""
+    return with_reading(rows * weights / WIDE * ISA.small_dot_cycles, weights)
+
+
+def _cycles_by_rows(offers: Sequence[Offer]) -> dict[int, float]:
+    return {rows: min(-(-rows // o.rows) * o.cycles for o in offers) for rows in _IMPORTANCE}
 
 
 def schedule(offers: Sequence[Offer], overhead: float) -> tuple[list[int], list[float]]:

@@ -13,6 +13,7 @@ from sparse8.spec.parameters import DATATYPES
 
 LANES = ISA.lanes
 STREAMS = ISA.streams
+SATURATES = ISA.saturates
 #: The channels that share a run of the grouped layout, and the rows of its widest tile.
 GROUPED_STREAMS, GROUPED_TILE = (
     (2 * STREAMS, 2 * LANES) if ISA.bound_by_loads else (STREAMS, 4 * LANES)
@@ -49,6 +50,8 @@ class Pass(Struct):
     multiply: int
     finish: int
     layout: Bytes
+    #: acc = sum + corrections - input zero point * weight_sums
+    corrections: Ints
 
 
 class LayerRecord(Struct):
@@ -57,13 +60,14 @@ class LayerRecord(Struct):
     #: By the number of rows left, up to MAX_TILE + 1: the pass to run next.
     passes: Pass
     schedule: Bytes
+    #: The addresses of `driver.work` and `row_output.finish`.
+    work: int
     finish_rows: int
     scales: Floats
     biases: Floats
-    #: acc = sum + corrections - input zero point * weight_sums
     weight_sums: Ints
-    corrections: Ints
-    #: Each channel's bounds before the activation, if it has any; then the bounds after it.
+    #: Whether it has bounds at all; each channel's before the activation; those after it.
+    is_bounded: int
     has_linear_bounds: int
     linear_min: Floats
     linear_max: Floats
@@ -71,3 +75,4 @@ class LayerRecord(Struct):
     output_max: Float32
     least_scale: Float32
     greatest_scale: Float32
+    greatest_bias: Float32

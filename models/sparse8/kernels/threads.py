@@ -1,19 +1,26 @@
 """Splits one large call over a pool of threads."""
 
+import ctypes
 import math
 import os
-from collections.abc import Callable
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from threading import Lock
+
+import numpy as np
 
 from sparse8.errors import ParameterError
+from sparse8.kernels import team
+from sparse8.kernels.compiler.jit import Stage
+from sparse8.kernels.compiler.memory import aligned_zeros
+from sparse8.kernels.team import AWAKE, BOARD_WORDS, SUMMONS, YIELD
 from sparse8.spec import values
+from sparse8.spec.values import Array
 
 MAX_THREADS = 1024
-#: Waking a thread takes tens of microseconds, so each must get at least this much work.
-SECONDS_PER_THREAD = 150e-6
+#: The least work for each thread. Waking one takes tens of microseconds.
+SECONDS_WHEN_ASLEEP, SECONDS_WHEN_AWAKE = 100e-6, 5e-6
 
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float:
@@ -40,40 +47,59 @@ def usable_cores() -> int:
     return max(1, int(min(cores or 1, cpu_quota())))
 
 
+def _yield_address() -> int:
+    """The system's function that gives this core to another thread, if one waits for it."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 class Team:
-    """The threads that share large calls."""
+    """The threads that share large calls. Between calls they stay awake for a moment."""
 
     def __init__(self, count: int) -> None:
+        self._yield = _yield_address()
         self.resize(count)
 
     def resize(self, count: int) -> None:
-        # Calls in flight keep the old executor, whose threads end once it is collected.
+        # Calls in flight keep the old board and executor, whose threads end once it is collected.
         self._executor = ThreadPoolExecutor(max(1, count - 1), thread_name_prefix="sparse8")
-        self.count = count
+        self._waking: list[None] = []
+        board = aligned_zeros((BOARD_WORDS,), np.int64)
+        board[YIELD] = self._yield
+        self.board, self._words, self.count = board, board.data, count
 
-    def worth(self, seconds: float) -> int:
-        """How many threads a job of this length should use."""
-        return max(1, min(self.count, int(seconds / SECONDS_PER_THREAD)))
+    def gather(self, seconds: float, pieces: int = MAX_THREADS) -> int:
+        """How many threads should share a job of this length. It wakes those that are worth it."""
+        if self.count == 1 or seconds < 2 * SECONDS_WHEN_AWAKE:
+            return 1
+        self._words[SUMMONS] += 1
+        ready, most = 1 + self._words[AWAKE] + len(self._waking), min(self.count, pieces)
+        wanted = min(most, int(seconds / SECONDS_WHEN_ASLEEP))
+        for _ in range(wanted - ready):
+            self._wake_one()
+        return max(1, wanted, min(most, ready, int(seconds / SECONDS_WHEN_AWAKE)))
 
-    def share(self, work: Callable[[], int], threads: int) -> list[int]:
-        """Call `work` here and on other threads. Each call works until nothing is left."""
-        results, turns = [], [Lock() for _ in range(threads - 1)]
+    def _wake_one(self) -> None:
+        board, waking, help_out = self.board, self._waking, team.help_out.call
 
-        def help_out(turn: Lock) -> None:
-            if turn.acquire(blocking=False):
-                try:
-                    results.append(work())
-                finally:
-                    turn.release()
+        def wake() -> None:
+            waking.pop()
+            help_out(board)
 
+        waking.append(None)
         with suppress(RuntimeError):  # the interpreter is exiting, or may start no more threads
-            for turn in turns:
-                self._executor.submit(help_out, turn)
-        results.append(work())
-        # This waits for each helper at work, and shuts out those that have not begun.
-        for turn in turns:
-            turn.acquire()
-        return results
+            self._executor.submit(wake)
+
+    def dismiss(self) -> None:
+        """Let the helpers sleep at once, because other threads need their cores."""
+        self._words[SUMMONS] = 0
+
+    def share(self, stage: Stage, record: Array, threads: int) -> int:
+        """Call the stage here and on other threads. Each works until nothing is left to claim."""
+        return int(team.share_stage.call(self.board, stage.address, record, threads))
 
 
 TEAM = Team(usable_cores())

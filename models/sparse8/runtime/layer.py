@@ -9,7 +9,8 @@ import numpy as np
 from sparse8.errors import TensorError
 from sparse8.kernels import records
 from sparse8.kernels.packed import FLIP_INT8, FLIP_UINT8, PackedLayer
-from sparse8.kernels.stages import quantize
+from sparse8.kernels.stages import dynamic, quantize
+from sparse8.kernels.threads import TEAM
 from sparse8.runtime import quantization
 from sparse8.runtime.frozen import Frozen
 from sparse8.runtime.plans import LayerPlan, PlanCache
@@ -65,6 +66,22 @@ class SparseLinear(Frozen):
         data, table, rows = self._quantized(x, plan)
         return self._multiply(data, table, plan, x.shape[:-1] + self._row_shape, rows)
 
+    @staticmethod
+    def execute_together(
+        x: Array, layers: Sequence["SparseLinear"], plans: Sequence[LayerPlan]
+    ) -> list[Array]:
+        """Layers that read one input. Neighbours that quantize it alike do so once."""
+        outputs, last_way = [], None
+        for layer, plan in zip(layers, plans, strict=True):
+            if (layer.in_features, plan.way_in) != last_way:
+                data, table, rows = layer._quantized(x, plan)
+                last_way = layer.in_features, plan.way_in
+            given = table if plan.chooses_pairs else plan.quantization
+            outputs.append(
+                layer._multiply(data, given, plan, x.shape[:-1] + layer._row_shape, rows)
+            )
+        return outputs
+
     def execute_merged(self, inputs: Sequence[Array], plans: Sequence[LayerPlan]) -> list[Array]:
         """Several calls as one. Their plans must agree on the input and output types."""
         data, tables, counts = zip(*map(self._quantized, inputs, plans), strict=True)
@@ -107,11 +124,12 @@ class SparseLinear(Frozen):
         if plan.call.input_pair:
             failed = quantize.quantize.call(real, x.size, *plan.call.input_pair, 0, data)
         else:
-            parts = rows if plan.call.by_row else 1
-            table = np.empty(parts, table.dtype)
-            failed = quantize.quantize_dynamically.call(
-                real, parts, x.size // parts, plan.call.options, plan.quantization, table, data
-            )
+            by_row, threads = plan.call.by_row, TEAM.gather(x.size * dynamic.SECONDS_A_VALUE)
+            table = np.empty(rows if by_row else 1, table.dtype)
+            failed = dynamic.quantizer()(
+                real, rows, self.in_features, by_row, plan.call.options, plan.quantization, table,
+                data, TEAM.board, threads,
+            )  # fmt: skip
         if failed:
             values.finite_floats(x, "input", TensorError)
         return data, table, rows
@@ -145,7 +163,7 @@ class SparseLinear(Frozen):
         return self._packed.nbytes + self._zero_points.nbytes
 
     def cost(self, rows: int) -> float:
-        """Roughly how many seconds one thread needs for `rows` rows."""
+        """Roughly how many seconds one thread needs for `rows` rows, with float input and GELU."""
         return self._packed.cost(rows)
 
     def to_dense(self) -> Array:

@@ -22,13 +22,18 @@ class LayerPlan:
     #: The kernels' code for the output's type, and their record of the pairs and the activation.
     datatype: int
     quantization: Array
+    chooses_pairs: bool
+    #: Equal for plans that make the same bytes of one input and, if they choose, the same records.
+    way_in: tuple[Any, ...]
 
     @classmethod
     def of(cls, call: LayerCall) -> "LayerPlan":
         pairs = *(call.input_pair or _NO_PAIR), *(call.output_pair or _NO_PAIR)
         activation = activations.CODES[call.activation]
         record = np.array([(*pairs, activation)], records.RowQuantization.dtype)
-        return cls(call, records.DATATYPE_CODES[call.output_dtype], record)
+        way_in = call.input_pair or (call.by_row, call.options, record.tobytes())
+        datatype = records.DATATYPE_CODES[call.output_dtype]
+        return cls(call, datatype, record, call.input_pair is None, way_in)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from sparse8.errors import ParameterError, TensorError, shown
 from sparse8.kernels.stages import quantize as kernels
+from sparse8.kernels.stages.pairs import choose_pair
 from sparse8.spec import values
 from sparse8.spec.parameters import dynamic_options, given_pair, zero_point_shift
 from sparse8.spec.state import INT32_MAX
@@ -48,7 +49,7 @@ def choose_qparams(
             f"qmin is {qmin} and qmax is {qmax}; they must leave at least {needed + 1} levels"
         )
     with np.errstate(all="ignore"):
-        scale, zero_point = kernels.choose_pair(low, high, qmin, qmax, options)
+        scale, zero_point = choose_pair(low, high, qmin, qmax, options)
     if scale > values.LARGEST_FLOAT:
         raise ParameterError(f"min is {low} and max is {high}; their scale must fit float32")
     return float(scale), zero_point

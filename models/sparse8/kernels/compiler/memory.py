@@ -14,7 +14,13 @@ from numba.extending import NativeValue, models, register_model, unbox
 from numba.np.numpy_support import as_dtype
 
 from sparse8.kernels.compiler.llvm import I64, Value
-from sparse8.kernels.compiler.primitive import Argument, Site, like_first, primitive
+from sparse8.kernels.compiler.primitive import (
+    Argument,
+    Primitive,
+    Site,
+    like_first,
+    primitive,
+)
 from sparse8.spec.values import Array
 
 CACHE_LINE = 64
@@ -140,7 +146,17 @@ def settled(site: Site, pointer: Argument) -> Value:
 @primitive(lambda *_: types.int64)
 def claim(site: Site, counter: Argument, count: Argument) -> Value:
     """Add to a counter that threads share, and return what it was."""
-    return site.builder.atomic_rmw("add", counter.value, count.value, "monotonic")
+    return site.builder.atomic_rmw("add", counter.value, site.cast(count, types.int64), "monotonic")
+
+
+@primitive(lambda _: types.int64)
+def address_of(site: Site, pointer: Argument) -> Value:
+    return site.builder.ptrtoint(pointer.value, I64)
+
+
+@primitive(lambda _: Pointer(types.uint8))
+def at_address(site: Site, address: Argument) -> Value:
+    return site.builder.inttoptr(address.value, site.llvm_type(site.result))
 
 
 @primitive(lambda dtype, _: Pointer(dtype.instance_type))
@@ -149,10 +165,20 @@ def local(site: Site, dtype: Argument, count: Argument) -> Value:
     return stack(site, count.type.literal_value)
 
 
+def local_record(struct: type[Struct]) -> Primitive:
+    """A primitive that gives one such record on the stack, not yet set."""
+
+    @primitive(lambda: Pointer(struct.record))
+    def new_record(site: Site) -> Value:
+        return stack(site, 1)
+
+    return new_record
+
+
 def stack(site: Site, count: int) -> Value:
-    pointer_type = site.llvm_type(site.result)
+    pointer_type, element = site.llvm_type(site.result), site.result.dtype
     with site.builder.goto_entry_block():
-        memory = site.builder.alloca(ir.ArrayType(site.llvm_type(site.result.dtype), count))
+        memory = site.builder.alloca(ir.ArrayType(site.context.get_data_type(element), count))
     memory.align = CACHE_LINE
     return site.builder.bitcast(memory, pointer_type)
 

@@ -12,7 +12,7 @@ from numba.core import cgutils, types
 from numba.extending import models, register_model
 
 from sparse8.kernels.compiler import llvm
-from sparse8.kernels.compiler.llvm import I32, Value
+from sparse8.kernels.compiler.llvm import I32, Builder, Value
 from sparse8.kernels.compiler.memory import Pointer, stack
 from sparse8.kernels.compiler.primitive import Argument, Site, like_first, nothing, primitive
 
@@ -146,31 +146,44 @@ _arithmetic(operator.xor, "xor", "")
 _arithmetic(operator.and_, "and_", "")
 
 
-def _select(site: Site, comparison: str, left: Argument, right: Argument) -> Value:
-    first, second = _spread(site, left), _spread(site, right)
-    return site.builder.select(site.builder.fcmp_ordered(comparison, first, second), first, second)
+def _choose(builder: Builder, dtype: Any, comparison: str, first: Value, second: Value) -> Value:
+    if dtype == types.float32:
+        compare = builder.fcmp_ordered
+    else:
+        compare = builder.icmp_signed if dtype.signed else builder.icmp_unsigned
+    return builder.select(compare(comparison, first, second), first, second)
 
 
 @primitive(like_first)
 def minimum(site: Site, left: Argument, right: Argument) -> Value:
-    """Of floats; `right` where they tie or either is NaN."""
-    return _select(site, "<", left, right)
+    """`right` where they tie or either is NaN."""
+    return _choose(site.builder, left.type.dtype, "<", left.value, _spread(site, right))
 
 
 @primitive(like_first)
 def maximum(site: Site, left: Argument, right: Argument) -> Value:
-    """Of floats; `right` where they tie or either is NaN."""
-    return _select(site, ">", left, right)
+    """`right` where they tie or either is NaN."""
+    return _choose(site.builder, left.type.dtype, ">", left.value, _spread(site, right))
+
+
+def _extreme(builder: Builder, vector: Argument, comparison: str) -> Value:
+    rest = vector.value
+    while (half := rest.type.count // 2) > 0:
+        low, high = (llvm.shuffle(builder, rest, rest, range(at, at + half)) for at in (0, half))
+        rest = _choose(builder, vector.type.dtype, comparison, low, high)
+    return builder.extract_element(rest, I32(0))
 
 
 @primitive(lambda vector: vector.dtype)
 def least(site: Site, vector: Argument) -> Value:
-    """The smallest of floats that hold no NaN."""
-    builder, rest = site.builder, vector.value
-    while (half := rest.type.count // 2) > 0:
-        low, high = (llvm.shuffle(builder, rest, rest, range(at, at + half)) for at in (0, half))
-        rest = builder.select(builder.fcmp_ordered("<", low, high), low, high)
-    return builder.extract_element(rest, I32(0))
+    """Of elements that hold no NaN."""
+    return _extreme(site.builder, vector, "<")
+
+
+@primitive(lambda vector: vector.dtype)
+def greatest(site: Site, vector: Argument) -> Value:
+    """Of elements that hold no NaN."""
+    return _extreme(site.builder, vector, ">")
 
 
 @primitive(lambda _: types.boolean)

@@ -1,7 +1,13 @@
 """AVX2 without VNNI: Haswell, Zen and later."""
 
 from sparse8.kernels.cpu.path import CpuPath
-from sparse8.kernels.cpu.x86 import X86_64_V3, dot_by_pairs, pick_of_8
+from sparse8.kernels.cpu.x86 import (
+    X86_64_V3,
+    dot_by_pairs,
+    dot_without_saturating,
+    pick_bytes,
+    pick_of_8,
+)
 
 AVX2 = CpuPath(
     name="avx2",
@@ -12,9 +18,11 @@ AVX2 = CpuPath(
     streams=2,
     dot=dot_by_pairs,
     pick=pick_of_8,
+    pick_bytes=pick_bytes,
     window=8,
-    complements_input=True,
+    signed_input=False,
+    small_dot=dot_without_saturating,
     panel_bytes=24 * 1024,
-    dot_cycles=1.15,
-    weight_cycles=0.6,
+    dot_cycles=1.2,
+    weight_cycles=0.9,
 )

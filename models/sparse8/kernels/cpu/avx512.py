@@ -6,6 +6,7 @@ from sparse8.kernels.cpu.avx512vnni import AVX512_VNNI
 from sparse8.kernels.cpu.x86 import (
     X86_64_V4,
     dot_by_pairs,
+    dot_without_saturating,
 )
 
 AVX512 = replace(
@@ -14,8 +15,7 @@ AVX512 = replace(
     features=X86_64_V4,
     dot=dot_by_pairs,
     bound_by_loads=False,
-    signed_input=True,
-    complements_input=True,
+    small_dot=dot_without_saturating,
     panel_bytes=24 * 1024,
     dot_cycles=2.0,
     weight_cycles=1.3,

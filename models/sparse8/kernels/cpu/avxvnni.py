@@ -1,7 +1,7 @@
 """AVX2 with VNNI: Alder Lake and later."""
 
 from sparse8.kernels.cpu.path import CpuPath
-from sparse8.kernels.cpu.x86 import X86_64_V3, dot_vnni, pick_of_8
+from sparse8.kernels.cpu.x86 import X86_64_V3, dot_vnni, pick_bytes, pick_of_8
 
 AVX_VNNI = CpuPath(
     name="avxvnni",
@@ -12,6 +12,7 @@ AVX_VNNI = CpuPath(
     streams=2,
     dot=dot_vnni,
     pick=pick_of_8,
+    pick_bytes=pick_bytes,
     window=8,
     signed_input=False,
 )

@@ -6,13 +6,16 @@ from llvmlite import ir
 from numba.core import types
 
 from sparse8.kernels.compiler import llvm
-from sparse8.kernels.compiler.llvm import I8, I32, Value
+from sparse8.kernels.compiler.llvm import I8, I32, I64, Value
 from sparse8.kernels.compiler.primitive import Argument, Site, like_first, nothing, primitive
 from sparse8.kernels.compiler.vector import Vector
 from sparse8.kernels.cpu import ISA, x86
 
 LANES = ISA.lanes
 REGISTER = Vector(types.int32, LANES)
+#: The most lanes that one blend takes without a mask register.
+_BLENDED_LANES = 8
+_IS_X86 = ISA.machine == "x86_64"
 
 
 def _register(*_: Any) -> Vector:
@@ -28,6 +31,78 @@ def zeros(site: Site) -> Value:
 def dot(site: Site, sums: Argument, x: Argument, weights: Argument) -> Value:
     """`sums` plus, in each lane, the dot product of a group of `x` and a group of `weights`."""
     return ISA.dot(site.builder, sums.value, x.value, weights.value)
+
+
+def _dot_small(site: Site, sums: Argument, *operands: Argument) -> Value:
+    values = [operand.value for operand in operands]
+    factors = list(zip(values[::2], values[1::2], strict=True))
+    if ISA.small_dot:
+        return ISA.small_dot(site.builder, sums.value, factors)
+    total = sums.value
+    for x, weights in factors:
+        total = ISA.dot(site.builder, total, x, weights)
+    return total
+
+
+@primitive(_register)
+def dot_small(site: Site, sums: Argument, x: Argument, weights: Argument) -> Value:
+    """`dot`, for weights whose pairs cannot saturate. It never uses the sign trick."""
+    return _dot_small(site, sums, x, weights)
+
+
+@primitive(_register)
+def dot_couple(site: Site, sums: Argument, *two_steps: Argument) -> Value:
+    """`dot_small` for the x and weights of two steps that are a couple."""
+    return _dot_small(site, sums, *two_steps)
+
+
+@primitive(_register)
+def pick_bytes(site: Site, window: Argument, indices: Argument) -> Value:
+    """The byte `window[indices[i]]` in byte i, for indices below 16."""
+    builder = site.builder
+    sixteen = llvm.read(builder, window.value, ir.VectorType(I8, 16))
+    picked = ISA.pick_bytes(builder, sixteen, llvm.view(builder, indices.value, I8))
+    return llvm.view(builder, picked, I32)
+
+
+@primitive(_register)
+def nibbles(site: Site, register: Argument, half: Argument) -> Value:
+    """The low four bits of each byte for `half` 0, the high four for 1."""
+    builder = site.builder
+    shift = llvm.splat(builder, builder.mul(site.cast(half, types.int32), I32(4)), LANES)
+    return builder.and_(builder.lshr(register.value, shift), llvm.filled(shift.type, 0x0F0F0F0F))
+
+
+@primitive(_register)
+def gather(site: Site, base: Argument, offsets: Argument, repeats: Argument) -> Value:
+    """In lane i, the group that fills the register at byte `offsets[i // repeats]` from `base`.
+
+    Blending whole loads is quicker than inserting lanes, and than the gather instructions.
+    """
+    builder, each = site.builder, repeats.type.literal_value
+    width = min(LANES, _BLENDED_LANES)
+    parts = []
+    for lane in range(0, LANES, each):
+        # Loads set the pace, so four offsets share one.
+        four = llvm.read(builder, builder.gep(offsets.value, [I32(lane // each & -4)]), I64)
+        offset = builder.and_(builder.lshr(four, I64(lane // each % 4 * 16)), I64(0xFFFF))
+        copies = llvm.read(builder, builder.gep(base.value, [offset]), ir.VectorType(I32, width))
+        if lane % width == 0:
+            parts.append(copies)
+        else:
+            picks = (at + width * (at >= lane % width) for at in range(width))
+            blended = llvm.shuffle(builder, parts[-1], copies, picks)
+            parts[-1] = x86.in_register(builder, blended) if _IS_X86 else blended
+    return llvm.join(builder, parts)
+
+
+@primitive(_register)
+def first_lanes(site: Site, register: Argument, count: Argument) -> Value:
+    """With zeros from lane `count` on."""
+    builder, kind = site.builder, register.value.type
+    limit = llvm.splat(builder, site.cast(count, types.int32), LANES)
+    kept = builder.icmp_signed("<", kind(list(range(LANES))), limit)
+    return builder.select(kept, register.value, kind(None))
 
 
 @primitive(_register)

@@ -19,6 +19,10 @@ def _pick(builder: Builder, address: Value, indices: Value) -> Value:
     return llvm.view(builder, picked, I32)
 
 
+def _pick_bytes(builder: Builder, window: Value, indices: Value) -> Value:
+    return llvm.call(builder, "llvm.aarch64.neon.tbl1.v16i8", indices.type, window, indices)
+
+
 NEON = CpuPath(
     name="neon",
     machine="aarch64",
@@ -28,5 +32,6 @@ NEON = CpuPath(
     streams=4,
     dot=_dot,
     pick=_pick,
+    pick_bytes=_pick_bytes,
     window=8,
 )

@@ -29,6 +29,14 @@ def _pick(builder: Builder, address: Value, indices: Value) -> Value:
     return picked
 
 
+def _pick_bytes(builder: Builder, window: Value, indices: Value) -> Value:
+    picked = indices
+    for at in map(I32, range(indices.type.count)):
+        byte = builder.extract_element(window, builder.extract_element(indices, at))
+        picked = builder.insert_element(picked, byte, at)
+    return picked
+
+
 PORTABLE = CpuPath(
     name="portable",
     machine=None,
@@ -38,9 +46,11 @@ PORTABLE = CpuPath(
     streams=2,
     dot=_dot,
     pick=_pick,
+    pick_bytes=_pick_bytes,
     window=256,
     panel_bytes=24 * 1024,
     dot_cycles=4.0,
     weight_cycles=1.0,
     pick_cycles=3.0,
+    byte_pick_cycles=16.0,
 )

@@ -1,5 +1,8 @@
 """The instructions that the x86 paths share."""
 
+from collections.abc import Sequence
+from functools import reduce
+
 from llvmlite import ir
 
 from sparse8.kernels.compiler import llvm
@@ -12,6 +15,7 @@ _MULTIPLY_ADD = {
     32: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
     64: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
 }
+_SHUFFLE = {32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}
 
 
 def dot_vnni(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
@@ -21,19 +25,39 @@ def dot_vnni(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
 
 
 def dot_by_pairs(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
-    """`vpmaddubsw` saturates on uint8 x int8, but never on |weight| x int8.
+    """`vpmaddubsw` saturates on uint8 x int8, but never on |weight| x int8: the *sign trick*.
 
-    So the weight's sign moves to x. Negating -128 would overflow, hence ~x, which is -x - 1;
-    the output stage adds back what that loses.
+    So x becomes x - 128, and takes the weight's sign. Negating -128 would overflow, hence ~x, which
+    is -x - 1. One XOR does both, and the output stage adds back what they lose.
     """
     x, weights = llvm.view(builder, x, I8), llvm.view(builder, weights, I8)
-    negative = builder.sext(builder.icmp_signed("<", weights, weights.type(None)), weights.type)
+    negative = builder.icmp_signed("<", weights, weights.type(None))
+    flips = builder.select(negative, *(llvm.filled(x.type, bits) for bits in (0x7F, -0x80)))
     size = weights.type.count
     magnitudes = llvm.call(builder, f"llvm.abs.v{size}i8", weights.type, weights, ir.IntType(1)(0))
+    signed = builder.xor(x, in_register(builder, flips))
+    return dot_without_saturating(builder, sums, [(magnitudes, signed)])
+
+
+def dot_without_saturating(
+    builder: Builder, sums: Value, factors: Sequence[tuple[Value, Value]]
+) -> Value:
+    """Add the products of unsigned and signed bytes in 16 bits, and then widen them."""
+    size = 4 * sums.type.count
     words = ir.VectorType(I16, size // 2)
     add_bytes, add_words = _MULTIPLY_ADD[size]
-    pairs = llvm.call(builder, add_bytes, words, magnitudes, builder.xor(x, negative))
+    products = (
+        llvm.call(builder, add_bytes, words, *(llvm.view(builder, each, I8) for each in pair))
+        for pair in factors
+    )
+    pairs = reduce(builder.add, products)
     return builder.add(sums, llvm.call(builder, add_words, sums.type, pairs, llvm.filled(words, 1)))
+
+
+def pick_bytes(builder: Builder, window: Value, indices: Value) -> Value:
+    size = indices.type.count
+    repeated = llvm.shuffle(builder, window, window, (at % 16 for at in range(size)))
+    return llvm.call(builder, _SHUFFLE[size], indices.type, repeated, indices)
 
 
 def pick_of_32(builder: Builder, address: Value, indices: Value) -> Value:
@@ -45,7 +69,9 @@ def pick_of_32(builder: Builder, address: Value, indices: Value) -> Value:
 
 def in_register(builder: Builder, vector: Value) -> Value:
     """An empty statement that keeps LLVM from folding a load into its user."""
-    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], False)
+    kept = builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], False)
+    kept.attributes.add("readnone")  # so that repeats are merged
+    return kept
 
 
 def pick_of_8(builder: Builder, address: Value, indices: Value) -> Value:

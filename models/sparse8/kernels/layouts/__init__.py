@@ -1,29 +1,36 @@
 """The table of layouts. Each is one module: it packs, multiplies, gives its costs and unpacks."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from sparse8.kernels.layouts.dense import Dense
-from sparse8.kernels.layouts.gathered import Gathered
+from sparse8.kernels.layouts import dense, gathered, shuffled
 from sparse8.kernels.layouts.grouped import Grouped
 from sparse8.kernels.layouts.groups import Groups
 from sparse8.kernels.layouts.layout import Layout
 from sparse8.kernels.layouts.windowed import Windowed
 
+#: Picking single features pays only where at most this share of the groups' weights are not zero.
+_NARROW_BLOCKS = 0.7
+
 
 class Candidate(NamedTuple):
     pack: Callable[[Groups], Layout]
-    #: It is not worth trying where more than this share of the groups' weights are not zero.
+    #: It is not tried on layers whose groups are fuller than this, or that are wider.
     most_fill: float = 1.0
+    most_features: float = math.inf
 
 
 LAYOUTS = {
-    "dense": Candidate(Dense),
+    "dense": Candidate(dense.Dense, most_features=dense.MOST_FEATURES),
     "windowed": Candidate(Windowed),
     "sorted": Candidate(partial(Windowed, by_length=True)),
+    "shuffled": Candidate(shuffled.Shuffled, _NARROW_BLOCKS, shuffled.MOST_FEATURES),
     "grouped": Candidate(Grouped),
-    "gathered1": Candidate(partial(Gathered, height=1), most_fill=0.7),
-    "gathered4": Candidate(partial(Gathered, height=4), most_fill=0.7),
-    "gathered8": Candidate(partial(Gathered, height=8), most_fill=0.7),
+    "grouped4": Candidate(partial(Grouped, height=4)),
+    **{
+        f"gathered{height}": Candidate(partial(gathered.Gathered, height=height), _NARROW_BLOCKS)
+        for height in gathered.HEIGHTS
+    },
 }

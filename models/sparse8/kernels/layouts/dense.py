@@ -5,64 +5,76 @@ It stores every group but those that are zero throughout a band.
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from sparse8.kernels.compiler.jit import Stage
-from sparse8.kernels.compiler.memory import (
-    Ints,
-    Longs,
-    Struct,
-)
+from sparse8.kernels.compiler.memory import Ints, Longs, Shorts, Struct, aligned_zeros
 from sparse8.kernels.compiler.vector import broadcast, load, registers, store
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.lanes import dot, zeros
+from sparse8.kernels.cpu.lanes import dot, dot_couple, zeros
 from sparse8.kernels.layouts.bands import merge_bands
+from sparse8.kernels.layouts.couples import couple, lone_corrections
 from sparse8.kernels.layouts.groups import Groups
 from sparse8.kernels.layouts.layout import Layout, Offer, with_reading
-from sparse8.kernels.records import (
-    LANES,
-    MAX_TILE,
-    STREAMS,
-    SUMS_PITCH,
-)
+from sparse8.kernels.records import LANES, MAX_TILE, SATURATES, STREAMS, SUMS_PITCH
 from sparse8.kernels.stages import panels, row_output
 from sparse8.spec.values import Array
 
-_HEIGHT = STREAMS * LANES
+#: A step's group is stored in 16 bits.
+MOST_FEATURES = 4 * 2**16
+#: The registers of a band, and the rows that share them. Narrow bands make more couples.
+_WIDTH, _DEEPEST = (1, 8) if SATURATES else (STREAMS, 4)
+_HEIGHT = _WIDTH * LANES
 
 
 class _DenseRecord(Struct):
     starts: Longs
-    windows: Ints
+    #: For each band, how many of its steps are in couples. They come first.
+    coupled: Longs
+    groups: Shorts
     weights: Ints
 
 
 class Dense(Layout):
     def __init__(self, groups: Groups) -> None:
-        bands = self._bands = merge_bands(groups, _HEIGHT)
+        bands = merge_bands(groups, _HEIGHT)
+        firsts, lengths = bands.starts[:-1], np.diff(bands.starts)
+        coupling = couple(bands.weights.view(np.int8), 2, firsts, lengths)
+        pieces = np.arange(0, groups.channels, _HEIGHT), firsts, lengths
+        self._corrections = lone_corrections(bands.weights, coupling, pieces, groups.channels)
+        self._coupled = coupling.coupled
+        weights = aligned_zeros(bands.weights.shape, np.int32)
+        np.take(bands.weights, coupling.order, axis=0, out=weights, mode="clip")
+        places = bands.windows[coupling.order].astype(np.uint16)
+        self._bands = bands._replace(windows=places, weights=weights)
         self.record = _DenseRecord.new(
-            starts=bands.starts, windows=bands.windows, weights=bands.weights
+            starts=bands.starts, coupled=self._coupled, groups=places, weights=weights
         )
 
     def offers(self) -> Iterator[Offer]:
         weights = self._bands.weights
-        for tile in (1, 4, 8, 16, MAX_TILE):
-            depth = min(tile, 4)
+        coupled = int(self._coupled.sum())
+        for tile in (1, 2, 4, 8, 16, MAX_TILE):
+            depth = min(tile, _DEEPEST)
             hidden = ISA.bound_by_loads and depth > 1  # behind the dot products that share a load
-            step = STREAMS * tile * (ISA.dot_cycles + (0 if hidden else ISA.weight_cycles / depth))
+            lone_dot = ISA.dot_cycles + (0 if hidden else ISA.weight_cycles / min(depth, 3))
+            dots = (len(weights) - coupled) * lone_dot + coupled * ISA.small_dot_cycles
             # Wider tiles read the weights less often.
-            step *= 1 + 0.2 / tile
-            cycles = with_reading(len(weights) * step, weights)
-            yield Offer(tile, panels.plain, MULTIPLIES[depth], row_output.finish, cycles)
+            cycles = with_reading(_WIDTH * tile * dots * (1 + 0.2 / tile), weights.nbytes)
+            multiply = MULTIPLIES[depth]
+            yield Offer(tile, panels.plain, multiply, row_output.finish, cycles, self._corrections)
 
     def unpack(self, first: int, last: int) -> tuple[Array, Array, Array]:
         return self._bands.unpack(first, last)
 
     @property
     def nbytes(self) -> int:
-        return self._bands.nbytes
+        corrections = 0 if self._corrections is None else self._corrections.nbytes
+        return self._bands.nbytes + self._coupled.nbytes + corrections
 
 
 def _dense(depth: int) -> Stage:
-    count = depth * STREAMS
+    count = depth * _WIDTH
 
     def dense(
         record: _DenseRecord,
@@ -74,25 +86,39 @@ def _dense(depth: int) -> Stage:
         sums: Ints,
     ) -> int:
         layout = record[0]
-        weights, windows = layout.weights, layout.windows
-        starts = layout.starts + first // _HEIGHT
-        for band in range(channels // _HEIGHT):
-            for top in range(0, rows, depth):
-                totals = registers(zeros(), count)
-                for step in range(starts[band], starts[band + 1]):
+        weights, groups = layout.weights, layout.groups
+        starts, coupled = layout.starts + first // _HEIGHT, layout.coupled + first // _HEIGHT
+        bands, slabs = channels // _HEIGHT, (rows + depth - 1) // depth
+        for turn in range(bands * slabs):
+            # Couples read the rows out of order, so those must stay in cache. Else the band does.
+            band = turn % bands if SATURATES else turn // slabs
+            top = depth * (turn // bands if SATURATES else turn % slabs)
+            slab = panel + top * (pitch >> 2)
+            totals = registers(zeros(), count)
+            lone = starts[band] + coupled[band]
+            if SATURATES:
+                for step in range(starts[band], lone, 2):
+                    for_x = load(weights + step * LANES, LANES)
+                    for_y = load(weights + (step + 1) * LANES, LANES)
                     for row in range(depth):
-                        x = broadcast((panel + (top + row) * (pitch >> 2))[windows[step]], LANES)
-                        for part in range(STREAMS):
-                            weight = load(weights + (step * STREAMS + part) * LANES, LANES)
-                            at = row * STREAMS + part
-                            totals[at] = dot(totals[at], x, weight)
+                        line = slab + row * (pitch >> 2)
+                        x = broadcast(line[groups[step]], LANES)
+                        y = broadcast(line[groups[step + 1]], LANES)
+                        totals[row] = dot_couple(totals[row], x, for_x, y, for_y)
+            for step in range(lone, starts[band + 1]):
                 for row in range(depth):
-                    target = sums + ((top + row) * SUMS_PITCH + band * _HEIGHT)
-                    for part in range(STREAMS):
-                        store(target + part * LANES, totals[row * STREAMS + part])
+                    x = broadcast((slab + row * (pitch >> 2))[groups[step]], LANES)
+                    for part in range(_WIDTH):
+                        weight = load(weights + (step * _WIDTH + part) * LANES, LANES)
+                        at = row * _WIDTH + part
+                        totals[at] = dot(totals[at], x, weight)
+            for row in range(depth):
+                target = sums + ((top + row) * SUMS_PITCH + band * _HEIGHT)
+                for part in range(_WIDTH):
+                    store(target + part * LANES, totals[row * _WIDTH + part])
         return 0
 
     return Stage(dense)
 
 
-MULTIPLIES = {depth: _dense(depth) for depth in (1, 4)}
+MULTIPLIES = {depth: _dense(depth) for depth in sorted({1, 2, 4, _DEEPEST})}

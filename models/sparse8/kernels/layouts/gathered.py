@@ -2,24 +2,22 @@
 
     features 3 9 10 31 | channel a: w w w w | channel a + 1: w w w w | ...
 
-Their bytes are interleaved into groups once, and shared by the channels of a band.
+Their bytes are interleaved into groups once, and shared by the channels of a band. Any features
+may share a step, so they are matched such that no pair of weights can saturate.
 """
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
-from sparse8.kernels.compiler.jit import Kernel, Stage
-from sparse8.kernels.compiler.memory import (
-    Bytes,
-    Ints,
-    Longs,
-    local,
-)
+from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
+from sparse8.kernels.compiler.memory import Bytes, Ints, Longs, Shorts, local
 from sparse8.kernels.compiler.vector import broadcast, load, registers, store
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.lanes import dot, interleave, spread, zeros
+from sparse8.kernels.cpu.lanes import dot_couple, dot_small, interleave, spread, zeros
 from sparse8.kernels.layouts.bands import merge_bands
+from sparse8.kernels.layouts.couples import couple, small_corrections
 from sparse8.kernels.layouts.groups import Groups
 from sparse8.kernels.layouts.layout import Offer
 from sparse8.kernels.layouts.runs import (
@@ -29,92 +27,132 @@ from sparse8.kernels.layouts.runs import (
     Steps,
     chunk_features,
     column_at,
+    cut_at_chunks,
     steps_of,
 )
-from sparse8.kernels.records import (
-    LANES,
-    STREAMS,
-    STRIP,
-    WIDE,
-)
+from sparse8.kernels.records import LANES, SATURATES, STREAMS, STRIP, WIDE
 from sparse8.kernels.stages import panel_output, panels, row_output
 from sparse8.spec.values import Array
 
-_TALLEST = 8
-_TALL_REGISTERS = -(-_TALLEST // LANES)
+HEIGHTS = 1, 2, 4, 8
+_TALL_REGISTERS = -(-HEIGHTS[-1] // LANES)
 _TALL_LANES = _TALL_REGISTERS * LANES
+#: The registers that hold sums, and the most channels that share one interleaving.
+_TOTALS, _DEEPEST = 4 * STREAMS, 4
+#: A pass's rows, and the bytes that each feature has in its panel.
+_TILES = {16: 16, WIDE // 2: WIDE, WIDE: WIDE}
 
 
 class Gathered(RunLayout):
     def __init__(self, groups: Groups, height: int) -> None:
         chunk = chunk_features(groups.in_features, WIDE)
-        bands = merge_bands(groups, height)
-        starts = np.empty_like(bands.starts)
-        features = np.empty((len(bands.windows), 4), np.int32)
-        weights = np.zeros_like(bands.weights)
-        _squeeze.call(
-            *(bands.starts, bands.windows, bands.weights, len(starts) - 1, height, chunk),
-            *(starts, features, weights),
-        )
-        super().__init__(Steps(starts, features, weights, unit=1), 1, chunk, stride=1)
+        super().__init__(_in_fours(_columns(groups, height), chunk), 1, chunk, stride=1)
+        self._corrections = small_corrections(groups.channels)
 
     def offers(self) -> Iterator[Offer]:
-        height = self.height
+        height, depth = self.height, min(self.height, _DEEPEST)
         if height > 1:
-            step = 4.5 + _TALL_REGISTERS * ISA.dot_cycles
-            yield Offer(1, panels.plain, _one_row, row_output.finish, self._cycles(1, step))
-        for tile, multiply in (_TALL if height > 1 else _SINGLE).items():
-            interleaving = 3.5 * height / min(height, _shared_depth(tile))
-            step = interleaving + height * (ISA.weight_cycles + tile / LANES * ISA.dot_cycles)
-            cycles = self._cycles(tile, step)
-            yield Offer(tile, panels.by_feature[tile], multiply, panel_output.finish, cycles)
+            step = 3.5 + _TALL_REGISTERS * ISA.small_dot_cycles
+            cycles = self._cycles(1, step, step)
+            yield Offer(1, panels.plain, _one_row, row_output.finish, cycles, self._corrections)
+        for tile in _tiles(depth):
+            interleaving = (3.5 if tile == _TILES[tile] else 2.5) * height / depth
+            dots = height * (ISA.weight_cycles / 2 + tile / LANES * ISA.small_dot_cycles)
+            cycles = self._cycles(tile, interleaving + dots, interleaving + 0.8 * dots)
+            stages = panels.by_feature[_TILES[tile]], _gathered(tile, depth), panel_output.finish
+            yield Offer(tile, *stages, cycles, self._corrections, panel_rows=_TILES[tile])
 
     def _features(self, columns: Array) -> Array:
         return columns
 
 
+def _columns(groups: Groups, height: int) -> Steps:
+    """Each band's features that it has a weight for, each with a byte for every channel."""
+    bands = merge_bands(groups, height)
+    most = 4 * len(bands.weights) + 1
+    starts = np.empty_like(bands.starts)
+    features, weights = np.empty((most, 1), np.int32), np.empty((most, height), np.int8)
+    source = bands.starts, bands.windows, bands.weights, len(starts) - 1, height
+    count = _list_columns.call(*source, starts, features, weights)
+    return Steps(starts, features[:count], weights[:count], unit=1)
+
+
+def _in_fours(columns: Steps, chunk: int) -> Steps:
+    pieces = cut_at_chunks(columns, chunk)
+    order, coupled = couple(columns.weights, 1, pieces.firsts, pieces.lengths)
+    # A column with no partner shares its pair with zeros.
+    slots = 2 * pieces.lengths - coupled if SATURATES else pieces.lengths
+    targets = np.append(0, np.cumsum(-(-slots // 4)))
+    height = columns.weights.shape[1]
+    features = np.empty((targets[-1], 4), np.int32)
+    weights = np.zeros((targets[-1], height), np.int32)
+    _place_columns.call(
+        *(columns.places, columns.weights, height, len(slots), pieces.firsts, pieces.lengths),
+        *(order, coupled, targets, features, weights),
+    )
+    first_pieces = np.searchsorted(pieces.channels, height * np.arange(len(columns.starts)))
+    return Steps(targets[first_pieces], features, weights, unit=1)
+
+
 @Kernel
-def _squeeze(
+def _list_columns(
     band_starts: Longs,
     windows: Ints,
     source: Bytes,
     bands: int,
     height: int,
-    chunk: int,
     starts: Longs,
     features: Ints,
     weights: Bytes,
-) -> None:
-    """Drop the features that a whole band has no weight for, and close up the rest by fours."""
-    slot = 0
+) -> int:
+    count = 0
     for band in range(bands):
-        starts[band] = slot >> 2
-        chunk_end = 0
+        starts[band] = count
         for step in range(band_starts[band], band_starts[band + 1]):
             for place in range(4):
-                feature, column = 4 * windows[step] + place, source + (4 * step * height + place)
                 used = 0
                 for channel in range(height):
-                    used |= column[4 * channel]
-                if not used:
-                    continue
-                if feature >= chunk_end:
-                    slot += -slot & 3
-                    chunk_end = (feature // chunk + 1) * chunk
-                for rest in range(slot, (slot | 3) + 1):
-                    features[rest] = feature
-                for channel in range(height):
-                    weights[(slot & -4) * height + 4 * channel + (slot & 3)] = column[4 * channel]
-                slot += 1
-        slot += -slot & 3
-    starts[bands] = slot >> 2
+                    weight = source[4 * (step * height + channel) + place]
+                    weights[count * height + channel] = weight
+                    used |= weight
+                features[count] = 4 * windows[step] + place
+                count += used != 0
+    starts[bands] = count
+    return count
+
+
+@Kernel
+def _place_columns(
+    source_features: Ints,
+    source: Bytes,
+    height: int,
+    pieces: int,
+    firsts: Longs,
+    lengths: Longs,
+    order: Ints,
+    coupled: Longs,
+    targets: Longs,
+    features: Ints,
+    weights: Bytes,
+) -> None:
+    for piece in range(pieces):
+        slot = 4 * targets[piece]
+        for spare in range(slot, 4 * targets[piece + 1]):
+            features[spare] = source_features[firsts[piece]]
+        for at in range(lengths[piece]):
+            column = np.int64(order[firsts[piece] + at])
+            features[slot] = source_features[column]
+            target = weights + ((slot & -4) * height + (slot & 3))
+            for channel in range(height):
+                target[4 * channel] = source[column * height + channel]
+            slot += 2 if SATURATES and at >= coupled[piece] else 1
 
 
 @Stage
 def _one_row(
     record: RunsRecord, panel: Bytes, pitch: int, rows: int, first: int, channels: int, sums: Ints
 ) -> int:
-    """One row against a gathered layout with bands of 4 or 8. Lanes past the band are masked."""
+    """A channel in each lane. Lanes past the band are masked."""
     layout = record[0]
     weights, columns, height = layout.weights, layout.columns, layout.height
     in_band = local(np.int32, _TALL_LANES)
@@ -126,24 +164,34 @@ def _one_row(
         run = layout.runs + index * (RUN_HEAD + 1)
         x = panel + run[0]
         totals = registers(zeros(), _TALL_REGISTERS)
-        for step in steps_of(run, 1):
+        start, _, end = steps_of(run, 1)
+        for step in range(start, end):
             at = columns + 4 * step
             group = np.int32(x[at[0]] | x[at[1]] << 8 | x[at[2]] << 16 | x[at[3]] << 24)
             for part in range(_TALL_REGISTERS):
                 weight = load(weights + (step * height + part * LANES), LANES)
-                totals[part] = dot(totals[part], broadcast(group, LANES), weight)
+                totals[part] = dot_small(totals[part], broadcast(group, LANES), weight)
         for part in range(_TALL_REGISTERS):
             target = sums + (run[RUN_HEAD] + part * LANES)
-            store(
-                target, load(target, LANES) + (totals[part] & load(in_band + part * LANES, LANES))
-            )
+            kept = totals[part] & load(in_band + part * LANES, LANES)
+            store(target, load(target, LANES) + kept)
     return 0
 
 
+@inlined
+def _line(chunk: Bytes, features: Shorts, index: int, span: int) -> Bytes:
+    return chunk + column_at(features, index) * span
+
+
+def _tiles(depth: int) -> list[int]:
+    return [tile for tile in _TILES if depth * tile // LANES <= _TOTALS]
+
+
+@cache
 def _gathered(tile: int, depth: int) -> Stage:
     """`depth` channels of a band at a time share the work of interleaving four features."""
-    width = tile // LANES
-    count = depth * width
+    width, span = tile // LANES, _TILES[tile]
+    count, interleaved = depth * width, span // LANES
 
     def gathered(
         record: RunsRecord,
@@ -156,30 +204,55 @@ def _gathered(tile: int, depth: int) -> Stage:
     ) -> int:
         layout = record[0]
         weights, columns, height = layout.weights, layout.columns, layout.height
-        x, weight = registers(zeros(), width), registers(zeros(), depth)
+        x, y = registers(zeros(), interleaved), registers(zeros(), interleaved)
+        weight = registers(zeros(), depth)
         for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
             run = layout.runs + index * (RUN_HEAD + 1)
-            chunk = panel + run[0] * tile
+            chunk = panel + run[0] * span
+            start, lone, end = steps_of(run, 1)
             for top in range(0, height, depth):
                 target = sums + (run[RUN_HEAD] + top) * tile
                 totals = registers(zeros(), count)
                 if run[0]:
                     for at in range(count):
                         totals[at] = load(target + at * LANES, LANES)
-                for step in steps_of(run, 1):
-                    features = columns + 4 * step
+                features, values = columns + 4 * start, weights + (start * height + top)
+                for _ in range((lone - start) >> 1 if SATURATES else 0):
                     interleave(
                         x,
-                        load(chunk + column_at(features, 0) * tile, tile),
-                        load(chunk + column_at(features, 1) * tile, tile),
-                        load(chunk + column_at(features, 2) * tile, tile),
-                        load(chunk + column_at(features, 3) * tile, tile),
+                        load(_line(chunk, features, 0, span), span),
+                        load(_line(chunk, features, 1, span), span),
+                        load(_line(chunk, features, 2, span), span),
+                        load(_line(chunk, features, 3, span), span),
                     )
-                    spread(weight, weights + (step * height + top), depth)
+                    interleave(
+                        y,
+                        load(_line(chunk, features, 4, span), span),
+                        load(_line(chunk, features, 5, span), span),
+                        load(_line(chunk, features, 6, span), span),
+                        load(_line(chunk, features, 7, span), span),
+                    )
+                    for channel in range(depth):
+                        for_x = broadcast(values[channel], LANES)
+                        for_y = broadcast(values[height + channel], LANES)
+                        for part in range(width):
+                            at = channel * width + part
+                            totals[at] = dot_couple(totals[at], x[part], for_x, y[part], for_y)
+                    features, values = features + 8, values + 2 * height
+                for _ in range(end - lone):
+                    interleave(
+                        x,
+                        load(_line(chunk, features, 0, span), span),
+                        load(_line(chunk, features, 1, span), span),
+                        load(_line(chunk, features, 2, span), span),
+                        load(_line(chunk, features, 3, span), span),
+                    )
+                    spread(weight, values, depth)
                     for channel in range(depth):
                         for part in range(width):
                             at = channel * width + part
-                            totals[at] = dot(totals[at], x[part], weight[channel])
+                            totals[at] = dot_small(totals[at], x[part], weight[channel])
+                    features, values = features + 4, values + height
                 for at in range(count):
                     store(target + at * LANES, totals[at])
         return 0
@@ -187,10 +260,5 @@ def _gathered(tile: int, depth: int) -> Stage:
     return Stage(gathered)
 
 
-def _shared_depth(tile: int) -> int:
-    """How many channels of a tall band the registers hold at once."""
-    return min(4, 4 * STREAMS * LANES // tile)
-
-
-_SINGLE = {tile: _gathered(tile, 1) for tile in panels.FEATURE_TILES}
-_TALL = {tile: _gathered(tile, _shared_depth(tile)) for tile in panels.FEATURE_TILES}
+#: Made at import, so that warming up compiles them.
+_MULTIPLIES = [_gathered(tile, depth) for depth in (1, 2, _DEEPEST) for tile in _tiles(depth)]

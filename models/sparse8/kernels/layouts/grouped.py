@@ -1,8 +1,9 @@
-"""A row in each lane, for many rows. A step has, for each of a few channels, one group.
+"""A row in each lane, for many rows. A step has one group for each of a few bands.
 
-    channel a: the group's place, w w w w | channel b: the group's place, w w w w
+    band a: the group's place, w w w w | band b: the group's place, w w w w
 
-A place is the group's byte offset in a panel that is one register wide.
+A band is one channel, or four that share their places and so their loads of the panel. A place is
+the group's byte offset in a panel that is one register wide.
 """
 
 from collections.abc import Iterator
@@ -10,15 +11,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Stage
-from sparse8.kernels.compiler.memory import (
-    Bytes,
-    Ints,
-    retyped,
-    settled,
-)
-from sparse8.kernels.compiler.vector import load, registers, store
+from sparse8.kernels.compiler.memory import Bytes, Ints, local, retyped, settled
+from sparse8.kernels.compiler.vector import broadcast, load, registers, store
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.lanes import dot, spread, zeros
+from sparse8.kernels.cpu.lanes import dot, dot_couple, first_lanes, gather, spread, zeros
+from sparse8.kernels.layouts.bands import merge_bands
 from sparse8.kernels.layouts.groups import Groups
 from sparse8.kernels.layouts.layout import Offer
 from sparse8.kernels.layouts.runs import (
@@ -30,35 +27,53 @@ from sparse8.kernels.layouts.runs import (
     column_at,
     steps_of,
 )
-from sparse8.kernels.records import (
-    GROUPED_STREAMS,
-    GROUPED_TILE,
-    LANES,
-    STRIP,
-)
-from sparse8.kernels.stages import panel_output, panels
+from sparse8.kernels.records import GROUPED_STREAMS, GROUPED_TILE, LANES, SATURATES, STRIP
+from sparse8.kernels.stages import panel_output, panels, row_output
 from sparse8.spec.values import Array
+
+HEIGHTS = 1, 4
+#: The registers that hold sums.
+_TOTALS = GROUPED_STREAMS * GROUPED_TILE // LANES
+_GATHER_CYCLES = 0.6
 
 
 class Grouped(RunLayout):
-    def __init__(self, groups: Groups) -> None:
-        steps = Steps(groups.starts, groups.indices[:, None], groups.weights[:, None], unit=4)
+    def __init__(self, groups: Groups, height: int = 1) -> None:
+        bands = merge_bands(groups, height)
+        steps = Steps(bands.starts, bands.windows[:, None], bands.weights, unit=4)
         chunk = chunk_features(groups.in_features, GROUPED_TILE)
-        super().__init__(steps, GROUPED_STREAMS, chunk, stride=4 * LANES)
+        super().__init__(steps, _streams(height), chunk, stride=4 * LANES)
 
     def offers(self) -> Iterator[Offer]:
-        for tile, multiply in MULTIPLIES.items():
-            step = GROUPED_STREAMS * (ISA.weight_cycles + tile / LANES * ISA.dot_cycles)
-            cycles = self._cycles(tile, step)
-            yield Offer(tile, panels.by_group, multiply, panel_output.finish, cycles)
+        streams = _streams(self.height)
+        for tile, multiply in MULTIPLIES[self.height].items():
+            dots = ISA.weight_cycles + tile / LANES * ISA.dot_cycles
+            coupled_dots = ISA.weight_cycles / 3 + tile / LANES * ISA.small_dot_cycles
+            shared_loads = ISA.shared_load_cycles * (1 - 1 / self.height) * tile / LANES
+            step = streams * self.height * (dots - shared_loads)
+            coupled = streams * self.height * (coupled_dots - shared_loads)
+            cycles = self._cycles(tile, step, coupled)
+            yield Offer(
+                tile, panels.by_group, multiply, panel_output.finish, cycles, self._corrections
+            )
+        lines = streams * self.height
+        step = streams * _GATHER_CYCLES + lines / LANES * (ISA.weight_cycles + ISA.dot_cycles)
+        cycles = self._cycles(4 * LANES // self.height, step, step)
+        one_row = _ONE_ROW[self.height]
+        yield Offer(1, panels.repeated, one_row, row_output.finish, cycles, panel_rows=LANES)
 
     def _features(self, columns: Array) -> Array:
         return np.asarray(columns // LANES + np.arange(4))
 
 
-def _grouped(tile: int) -> Stage:
-    width = tile // LANES
-    count = GROUPED_STREAMS * width
+def _streams(height: int) -> int:
+    return max(1, GROUPED_STREAMS // height)
+
+
+def _grouped(tile: int, height: int) -> Stage:
+    width, streams = tile // LANES, _streams(height)
+    lines = streams * height
+    count = lines * width
 
     def grouped(
         record: RunsRecord,
@@ -71,32 +86,98 @@ def _grouped(tile: int) -> Stage:
     ) -> int:
         layout = record[0]
         weights, columns = layout.weights, layout.columns
-        weight = registers(zeros(), GROUPED_STREAMS)
+        weight = registers(zeros(), lines)
         for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
-            run = layout.runs + index * (RUN_HEAD + GROUPED_STREAMS)
+            run = layout.runs + index * (RUN_HEAD + streams)
             chunk = panel + run[0] * tile
+            start, lone, end = steps_of(run, streams)
             totals = registers(zeros(), count)
             if run[0]:
-                for at in range(count):
-                    source = sums + run[RUN_HEAD + at // width] * tile
-                    totals[at] = load(source + at % width * LANES, LANES)
-            for step in steps_of(run, GROUPED_STREAMS):
-                spread(weight, weights + step * GROUPED_STREAMS, GROUPED_STREAMS)
-                places = columns + step * GROUPED_STREAMS
-                for stream in range(GROUPED_STREAMS):
-                    x = retyped(chunk + column_at(places, stream) * width, np.int32)
+                for line in range(lines):
+                    source = sums + (run[RUN_HEAD + line // height] + line % height) * tile
+                    for part in range(width):
+                        totals[line * width + part] = load(source + part * LANES, LANES)
+            places, values = columns + start * streams, weights + start * lines
+            for _ in range((lone - start) >> 1 if SATURATES else 0):
+                for line in range(lines):
+                    x = retyped(chunk + places[line // height] * width, np.int32)
+                    y = retyped(chunk + places[streams + line // height] * width, np.int32)
+                    for_x = broadcast(values[line], LANES)
+                    for_y = broadcast(values[lines + line], LANES)
+                    for part in range(width):
+                        at, offset = line * width + part, part * LANES
+                        totals[at] = dot_couple(
+                            totals[at],
+                            load(x + offset, LANES),
+                            for_x,
+                            load(y + offset, LANES),
+                            for_y,
+                        )
+                places, values = places + 2 * streams, values + 2 * lines
+            for _ in range(end - lone):
+                spread(weight, values, lines)
+                for line in range(lines):
+                    x = retyped(chunk + column_at(places, line // height) * width, np.int32)
                     if width > 2:
                         x = settled(x)
                     for part in range(width):
-                        at = stream * width + part
-                        totals[at] = dot(totals[at], load(x + part * LANES, LANES), weight[stream])
-            for stream in range(GROUPED_STREAMS):
-                target = sums + run[RUN_HEAD + stream] * tile
+                        at = line * width + part
+                        totals[at] = dot(totals[at], load(x + part * LANES, LANES), weight[line])
+                places, values = places + streams, values + lines
+            for line in range(lines):
+                target = sums + (run[RUN_HEAD + line // height] + line % height) * tile
                 for part in range(width):
-                    store(target + part * LANES, totals[stream * width + part])
+                    store(target + part * LANES, totals[line * width + part])
         return 0
 
     return Stage(grouped)
 
 
-MULTIPLIES = {tile: _grouped(tile) for tile in panels.GROUP_TILES}
+def _one_row(height: int) -> Stage:
+    """For a layer with no room for a second layout. The lanes take a run's groups in turn."""
+    streams = _streams(height)
+    lines = streams * height
+
+    def one_row(
+        record: RunsRecord,
+        panel: Bytes,
+        pitch: int,
+        rows: int,
+        first: int,
+        channels: int,
+        sums: Ints,
+    ) -> int:
+        layout = record[0]
+        lanes = local(np.int32, LANES)
+        for at in range(0, channels, LANES):
+            store(sums + at, zeros())
+        for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
+            run = layout.runs + index * (RUN_HEAD + streams)
+            chunk = panel + run[0] * LANES
+            start, _, end = steps_of(run, streams)
+            places, values = layout.columns + start * streams, layout.weights + start * lines
+            left, total = (end - start) * lines, zeros()
+            while left > LANES:
+                total = dot(total, gather(chunk, places, height), load(values, LANES))
+                places, values, left = places + LANES // height, values + LANES, left - LANES
+            weights = first_lanes(load(values, LANES), left)
+            store(lanes, dot(total, gather(chunk, places, height), weights))
+            for line in range(lines):
+                channel_sum = 0
+                for lane in range(line, LANES, lines):
+                    channel_sum += lanes[lane]
+                sums[run[RUN_HEAD + line // height] + line % height] += channel_sum
+        return 0
+
+    return Stage(one_row)
+
+
+_ONE_ROW = {height: _one_row(height) for height in HEIGHTS}
+MULTIPLIES = {
+    height: {
+        tile: _grouped(tile, height)
+        for tile in range(LANES, GROUPED_TILE + 1, LANES)
+        if _streams(height) * height * tile // LANES <= _TOTALS
+    }
+    for height in HEIGHTS
+}

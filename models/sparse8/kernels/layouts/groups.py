@@ -32,6 +32,10 @@ class Groups(NamedTuple):
     def channels(self) -> int:
         return len(self.starts) - 1
 
+    @property
+    def stored(self) -> int:
+        return int(self.starts[-1])
+
     def sample(self, count: int, length: int) -> "Groups":
         """`count` stretches of `length` channels, spread evenly by their share of the weights."""
         if self.channels <= count * length:
@@ -127,6 +131,45 @@ def _collect(
                 pending[(first + place) & 3] = stored[place] - zero
         count = _flush(pending, group, indices, weights, count)
     return count
+
+
+def nonzero_weights(groups: Groups) -> tuple[Array, Array, Array]:
+    """Where each channel's weights start, and their rising features and their values.
+
+    Four spare elements follow.
+    """
+    most = 4 * groups.stored + 5
+    starts = np.empty_like(groups.starts)
+    features, values = np.zeros(most, np.int32), np.zeros(most, np.int8)
+    _list_weights.call(*groups[:3], groups.channels, starts, features, values)
+    return starts, features, values
+
+
+@Kernel
+def _list_weights(
+    group_starts: Longs,
+    indices: Ints,
+    weights: SignedBytes,
+    channels: int,
+    starts: Longs,
+    features: Ints,
+    values: SignedBytes,
+) -> None:
+    count = 0
+    for channel in range(channels):
+        starts[channel] = count
+        group, end = group_starts[channel], group_starts[channel + 1]
+        while group < end:
+            after_repeats = group + 1
+            while after_repeats < end and indices[after_repeats] == indices[group]:
+                after_repeats += 1
+            for place in range(4):
+                for repeat in range(group, after_repeats):
+                    features[count] = 4 * indices[group] + place
+                    values[count] = weights[4 * repeat + place]
+                    count += values[count] != 0
+            group = after_repeats
+    starts[channels] = count
 
 
 def channel_sums(groups: Groups) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from sparse8.kernels.compiler.jit import Stage
 from sparse8.spec.values import Array
 
 #: How fast weights arrive from the outer caches.
-_BYTES_A_CYCLE = 20
+_BYTES_A_CYCLE = 14
 
 
 class Offer(NamedTuple):
@@ -19,6 +19,10 @@ class Offer(NamedTuple):
     multiply: Stage
     finish: Stage
     cycles: float
+    #: What each channel's sum lacks, unless every step used the CPU path's plain `dot`.
+    corrections: Array | None = None
+    #: The rows that its panel has room for, if more than it computes.
+    panel_rows: int = 0
 
 
 class Layout(ABC):
@@ -43,6 +47,6 @@ class Layout(ABC):
     def nbytes(self) -> int: ...
 
 
-def with_reading(cycles: float, weights: Array) -> float:
+def with_reading(cycles: float, nbytes: int) -> float:
     """Reading the weights hides most of the arithmetic, but not all: less of it must still win."""
-    return max(cycles, weights.nbytes / _BYTES_A_CYCLE + cycles / 10)
+    return max(cycles, nbytes / _BYTES_A_CYCLE + cycles / 10)

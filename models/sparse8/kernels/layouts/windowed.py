@@ -69,7 +69,7 @@ class Windowed(Layout):
         weights = self._bands.weights
         for tile, multiply in MULTIPLIES.items():
             step = 2 * ISA.weight_cycles + tile * (ISA.pick_cycles + ISA.dot_cycles)
-            cycles = with_reading(len(weights) * step, weights)
+            cycles = with_reading(len(weights) * step, weights.nbytes)
             cycles += tile * _UNSORTING_CYCLES * self._order.size
             yield Offer(tile, panels.plain, multiply, row_output.finish, cycles)
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from sparse8.kernels.compiler.memory import CACHE_LINE
-from sparse8.kernels.operators import attention, share
+from sparse8.kernels.operators import attention
 from sparse8.kernels.operators.attention import SPARE_ROWS, TILE, AttentionJob
 from sparse8.kernels.threads import TEAM
 from sparse8.spec.values import Array
@@ -56,12 +56,12 @@ class Heads:
 
         It is a view in which each query's heads lie together, as the next layer wants them.
         """
-        threads = min(self._count, TEAM.worth(self.seconds))
+        threads = TEAM.gather(self.seconds, self._count)
         job, out = self._template.copy(), np.empty(self._out_shape, np.float32)
         scratch = np.empty(threads * self._scratch_bytes + CACHE_LINE, np.uint8)
         describe = attention.describe_attention.call
         describe(job, scale, queries, keys, values, kept, bias, out, scratch)
-        return None if share(attention.attend, job, threads) else out.transpose(0, 2, 1, 3)
+        return None if TEAM.share(attention.attend, job, threads) else out.transpose(0, 2, 1, 3)
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,6 @@ from sparse8.kernels.compiler.fused import multiply_add, total
 from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
 from sparse8.kernels.compiler.memory import Float32, Floats, Longs, Struct, claim, retyped
 from sparse8.kernels.compiler.vector import broadcast, load, store
-from sparse8.kernels.operators import share
 from sparse8.kernels.records import WIDE
 from sparse8.kernels.threads import TEAM
 from sparse8.spec.values import Array
@@ -114,4 +113,4 @@ class LayerNorm:
         """All are contiguous float32 of one size. With no residual, two of them are not used."""
         job = self._template.copy()
         self._describe(job, x.size // self.width, x, residual, sums, out)
-        share(normalize_rows, job, TEAM.worth(x.size * _SECONDS_A_VALUE))
+        TEAM.share(normalize_rows, job, TEAM.gather(x.size * _SECONDS_A_VALUE))

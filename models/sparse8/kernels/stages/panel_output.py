@@ -31,7 +31,7 @@ from sparse8.kernels.stages.rounding import clipped_steps
 from sparse8.kernels.stages.row_output import channel_terms, requantizes
 
 #: Rows that are transposed at once: few enough to stay in the first-level cache.
-_TURNED_ROWS = 16
+_TURNED_ROWS = LANES
 _TURNED_SUMS = _TURNED_ROWS * SUMS_PITCH
 
 
@@ -47,6 +47,7 @@ def _steps(terms: Any, channel: int, top: int) -> Any:
 def _requantize(
     layers: LayerRecord,
     sums: Ints,
+    corrections: Ints,
     tile: int,
     rows: int,
     first: int,
@@ -59,7 +60,7 @@ def _requantize(
     count = min(STRIP, out_features - first)
     offsets = local(np.int32, STRIP)
     scales, shifts = local(np.float32, STRIP), local(np.float32, STRIP)
-    channel_terms(layers, first, count, quantization, True, offsets, scales, shifts)
+    channel_terms(layers, corrections, first, count, quantization, True, offsets, scales, shifts)
     zero_point = quantization[0].output_zero_point
     low = zero_point if quantization[0].activation == RELU else 0
     terms = sums, tile, offsets, shifts, scales, zero_point, low
@@ -97,6 +98,7 @@ def _to_rows(sums: Ints, tile: int, rows: int, channels: int, by_row: Ints) -> N
 def finish(
     layers: LayerRecord,
     sums: Ints,
+    corrections: Ints,
     tile: int,
     rows: int,
     first: int,
@@ -106,10 +108,9 @@ def finish(
     out: Bytes,
 ) -> int:
     layer, status = layers[0], OK
-    is_bounded = layer.has_linear_bounds or min(-layer.output_min, layer.output_max) < np.inf
-    if not (per_row or is_bounded) and requantizes(quantization, datatype):
+    if not (per_row or layer.is_bounded) and requantizes(quantization, datatype):
         flip = 0x80 if datatype == INT8 else 0
-        _requantize(layers, sums, tile, rows, first, quantization, flip, out)
+        _requantize(layers, sums, corrections, tile, rows, first, quantization, flip, out)
         return OK
 
     by_row = local(np.int32, _TURNED_SUMS)
@@ -119,6 +120,7 @@ def finish(
         _to_rows(sums + top, tile, some, min(STRIP, layer.out_features - first), by_row)
         given, target = quantization + top * per_row, out + top * row_bytes
         status |= invoke(
-            layer.finish_rows, layers, by_row, tile, some, first, given, per_row, datatype, target
-        )
+            layer.finish_rows, layers, by_row, corrections, tile, some, first, given, per_row,
+            datatype, target,
+        )  # fmt: skip
     return status

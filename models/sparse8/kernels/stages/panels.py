@@ -11,13 +11,17 @@ row or feature is arbitrary: it meets zero weights, or makes sums that nothing r
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Stage, inlined
-from sparse8.kernels.compiler.memory import CACHE_LINE, Bytes, Ints, retyped
-from sparse8.kernels.compiler.vector import load, load_first, registers, reinterpret, store
+from sparse8.kernels.compiler.memory import CACHE_LINE, Bytes, Ints, local, retyped
+from sparse8.kernels.compiler.vector import (
+    broadcast,
+    load,
+    load_first,
+    registers,
+    reinterpret,
+    store,
+)
 from sparse8.kernels.cpu.lanes import deinterleave, transpose, zeros
-from sparse8.kernels.records import GROUPED_TILE, LANES, WIDE
-
-GROUP_TILES = tuple(sorted({LANES, 2 * LANES, GROUPED_TILE}))
-FEATURE_TILES = tuple(sorted({16, 4 * LANES}))
+from sparse8.kernels.records import LANES, WIDE
 
 
 @inlined
@@ -62,9 +66,20 @@ def by_group(x: Bytes, features: int, rows: int, tile: int, flip: int, panel: In
     return 0
 
 
+@Stage
+def repeated(x: Bytes, features: int, rows: int, tile: int, flip: int, panel: Ints) -> int:
+    """A panel by group, one register wide, with the same row in every lane."""
+    groups = local(np.int32, LANES)
+    for at in range(0, features, WIDE):
+        store(groups, reinterpret(load_first(x + at, WIDE, features - at) ^ flip, np.int32))
+        for group in range(LANES):
+            store(panel + ((at >> 2) + group) * LANES, broadcast(groups[group], LANES))
+    return 0
+
+
 def _by_feature(width: int) -> Stage:
     def by_feature(x: Bytes, features: int, rows: int, tile: int, flip: int, panel: Ints) -> int:
-        _transpose_groups(x, features, rows, tile, flip, panel)
+        _transpose_groups(x, features, rows, width, flip, panel)
         for group in range((features + 3) >> 2):
             store(panel + group * width, deinterleave(load(panel + group * width, width)))
         return 0
@@ -72,4 +87,4 @@ def _by_feature(width: int) -> Stage:
     return Stage(by_feature)
 
 
-by_feature = {tile: _by_feature(tile) for tile in FEATURE_TILES}
+by_feature = {width: _by_feature(width) for width in sorted({16, WIDE})}

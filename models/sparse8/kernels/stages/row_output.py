@@ -30,6 +30,7 @@ from sparse8.kernels.records import (
 )
 from sparse8.kernels.stages.activations import activate, only_clips
 from sparse8.kernels.stages.rounding import to_bytes
+from sparse8.spec.values import LARGEST_FLOAT
 
 
 @inlined
@@ -41,6 +42,7 @@ def requantizes(quantization: RowQuantization, datatype: int) -> bool:
 @inlined
 def channel_terms(
     layers: LayerRecord,
+    corrections: Ints,
     first: int,
     count: int,
     quantization: RowQuantization,
@@ -52,7 +54,7 @@ def channel_terms(
     """What one quantization adds to each channel's sum, and then multiplies and shifts it by."""
     layer, given = layers[0], quantization[0]
     weight_scales, biases = layer.scales + first, layer.biases + first
-    corrections, weight_sums = layer.corrections + first, layer.weight_sums + first
+    weight_sums = layer.weight_sums + first
     for at in range(0, count, WIDE):
         zero_sum = load(weight_sums + at, WIDE) * given.input_zero_point
         store(offsets + at, load(corrections + at, WIDE) - zero_sum)
@@ -74,10 +76,39 @@ def _bounded(x: Any, layers: LayerRecord, channel: int, activation: int, unit: F
     return minimum(broadcast(layer.output_max * unit, WIDE), x)
 
 
+@inlined
+def _cannot_overflow(layers: LayerRecord, quantization: RowQuantization) -> bool:
+    scale = np.float64(quantization[0].input_scale) * layers[0].greatest_scale
+    return bool(scale * 2.0**31 + layers[0].greatest_bias < LARGEST_FLOAT / 2)
+
+
+@inlined
+def _plain_floats(
+    layers: LayerRecord,
+    sums: Ints,
+    corrections: Ints,
+    first: int,
+    count: int,
+    quantization: RowQuantization,
+    out: Floats,
+) -> None:
+    """One row of what models mostly need, from its sums to its activation in registers."""
+    layer, given = layers[0], quantization[0]
+    weight_scales, biases = layer.scales + first, layer.biases + first
+    weight_sums = layer.weight_sums + first
+    scale, zero_point, activation = given.input_scale, given.input_zero_point, given.activation
+    for at in range(0, count, WIDE):
+        offsets = load(corrections + at, WIDE) - load(weight_sums + at, WIDE) * zero_point
+        acc = convert(load(sums + at, WIDE) + offsets, np.float32)
+        real = acc * (load(weight_scales + at, WIDE) * scale) + load(biases + at, WIDE)
+        store_first(out + at, activate(real, activation), count - at)
+
+
 @Stage
 def finish(
     layers: LayerRecord,
     sums: Ints,
+    corrections: Ints,
     tile: int,
     rows: int,
     first: int,
@@ -95,14 +126,21 @@ def finish(
     # v * 0 is NaN just where v is not finite.
     poison = broadcast(np.float32(0), WIDE)
 
+    is_plain = datatype == FP32 and not layers[0].is_bounded
     for row in range(rows):
         given = quantization + row * per_row
+        source, start = sums + row * SUMS_PITCH, row * out_features + first
+        if is_plain and _cannot_overflow(layers, given):
+            target = retyped(out, np.float32) + start
+            _plain_floats(layers, source, corrections, first, count, given, target)
+            continue
+
         output_scale, zero_point = given[0].output_scale, given[0].output_zero_point
         activation, requantize = given[0].activation, requantizes(given, datatype)
         if row == 0 or per_row:
-            channel_terms(layers, first, count, given, requantize, offsets, scales, shifts)
-
-        source, start = sums + row * SUMS_PITCH, row * out_features + first
+            channel_terms(
+                layers, corrections, first, count, given, requantize, offsets, scales, shifts
+            )
         reciprocal = np.float32(1) / output_scale
         if requantize:
             for at in range(0, count, WIDE):

@@ -44,12 +44,10 @@ class Layers(Step):
                 rows * self._row_bytes, rows * self.seconds_a_row / TEAM.count / OPTIMISM
             )
         try:
-            for name, layer, plan in zip(
-                self.writes, self.layers, self._plans[dynamic], strict=True
-            ):
-                tensors[name] = layer.execute(x, plan)
+            outputs = SparseLinear.execute_together(x, self.layers, self._plans[dynamic])
         except TensorError as error:
             raise TensorError(f"in the layer {shown(self.name)}, {error}") from None
+        tensors.update(zip(self.writes, outputs, strict=True))
 
 
 def _plan(use: LayerUse, state: NetworkState, dynamic: str) -> LayerPlan:

@@ -51,5 +51,7 @@ class Stretch(Step):
         return session
 
     def run(self, tensors: Tensors, dynamic: str, allowance: Allowance) -> None:
+        if self._uses_threads:
+            TEAM.dismiss()
         outputs = self.session().run({name: tensors[name] for name in self.reads}, allowance)
         tensors.update(zip(self.writes, outputs, strict=True))
