@@ -1,68 +1,37 @@
-"""The contenders. Each takes a case and an input, and gives a call that is ready to time."""
+"""The contenders. Each takes a case, and gives a function from an input to a call ready to time."""
 
 import warnings
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import onnxruntime
+import openvino
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-import sparse8
+from benchmarks.kernels.cases import INPUT_SCALE, INPUT_ZERO_POINT, OUTPUT_ZERO_POINT
 
-INPUT_SCALE, INPUT_ZERO_POINT, OUTPUT_ZERO_POINT = 0.02, 60, 128
+#: A stored pair that covers standard normal input.
+_NORMAL_SCALE, _NORMAL_ZERO_POINT = 0.035, 128
+_ONE_STREAM = {"INFERENCE_NUM_THREADS": 1, "NUM_STREAMS": 1, "INFERENCE_PRECISION_HINT": "f32"}
 
 warnings.filterwarnings("ignore", module="torch|benchmarks")
 onnxruntime.disable_telemetry_events()
 torch.set_num_threads(1)
+_OPENVINO = openvino.Core()
 
 
-@dataclass
-class Case:
-    """A layer of random blocks whose weights are uniform over -127 to 127."""
-
-    shape: tuple[int, int]
-    sparsity: float
-    block: tuple[int, int] = (1, 4)
-
-    def __post_init__(self):
-        rng = np.random.default_rng(0)
-        (rows, columns), (height, width) = self.shape, self.block
-        kept = rng.random((-(-rows // height), -(-columns // width))) >= self.sparsity
-        kept = kept.repeat(height, 0).repeat(width, 1)[:rows, :columns]
-        self.weight = rng.integers(-127, 128, self.shape, np.int8) * kept
-        self.stored = int(kept.sum())
-        self.scales = rng.uniform(0.005, 0.01, rows).astype(np.float32)
-        self.bias = rng.normal(size=rows).astype(np.float32)
-        # About 40 output steps to a standard deviation, so that few outputs clip.
-        self.output_scale = float(np.float32(0.01 * np.sqrt(self.stored / rows)))
-
-    @cached_property
-    def layer(self):
-        return sparse8.SparseLinear.from_dense(self.weight, self.scales, 0, self.bias, self.block)
-
-    @cached_property
-    def parameters(self):
-        return {
-            "input_scale": INPUT_SCALE,
-            "input_zero_point": INPUT_ZERO_POINT,
-            "output_scale": self.output_scale,
-            "output_zero_point": OUTPUT_ZERO_POINT,
-        }
-
-    def torch_packed(self, engine, pack, *block):
-        torch.backends.quantized.engine = engine
-        scales = torch.from_numpy(self.scales).double()
-        weight = torch._make_per_channel_quantized_tensor(
-            torch.from_numpy(self.weight), scales, torch.zeros(len(scales), dtype=torch.long), 0
-        )
-        return pack(weight, torch.from_numpy(self.bias), *block)
-
-
-def ours(case, dynamic=False):
-    layer, parameters = case.layer, {} if dynamic else case.parameters
+def ours(case):
+    layer, parameters = case.layer, case.parameters
     return lambda x: lambda: layer(x, **parameters)
+
+
+def _torch_packed(case, engine, pack, *block):
+    torch.backends.quantized.engine = engine
+    scales = torch.from_numpy(case.scales).double()
+    weight = torch._make_per_channel_quantized_tensor(
+        torch.from_numpy(case.weight), scales, torch.zeros(len(scales), dtype=torch.long), 0
+    )
+    return pack(weight, torch.from_numpy(case.bias), *block)
 
 
 def _torch_static(case, packed, op):
@@ -76,63 +45,108 @@ def _torch_static(case, packed, op):
 
 
 def torch_sparse(case):
-    packed = case.torch_packed("fbgemm", torch.ops.sparse.qlinear_prepack, *case.block)
+    packed = _torch_packed(case, "fbgemm", torch.ops.sparse.qlinear_prepack, *case.block)
     return _torch_static(case, packed, torch.ops.sparse.qlinear)
 
 
-def torch_dense(case, engine, dynamic=False):
-    packed = case.torch_packed(engine, torch.ops.quantized.linear_prepack)
+def torch_dense(case, engine, dynamic=False, gelu=False):
+    packed = _torch_packed(case, engine, torch.ops.quantized.linear_prepack)
     if not dynamic:
         return _torch_static(case, packed, torch.ops.quantized.linear)
 
     def bind(x):
         tensor, op = torch.from_numpy(x), torch.ops.quantized.linear_dynamic
+        if gelu:
+            return lambda: torch.ops.aten.gelu_(op(tensor, packed, True))
         return lambda: op(tensor, packed, True)
 
     return bind
 
 
-def onnx_dense(case, dynamic=False):
+def _onnx_model(case, nodes, constants, kind):
+    graph = helper.make_graph(
+        nodes,
+        "linear",
+        [helper.make_tensor_value_info("x", kind, ["rows", case.shape[1]])],
+        [helper.make_tensor_value_info(nodes[-1].output[0], kind, ["rows", case.shape[0]])],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
+    )
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
+
+
+def _seven_bit_weights(case):
+    """As a quantizer's reduce_range gives them: without VNNI, eight bits saturate."""
+    zeros = np.zeros(len(case.scales), np.int8)
+    return {"w": np.rint(case.weight.T / 2).astype(np.int8), "ws": 2 * case.scales, "wz": zeros}
+
+
+def onnx_dense(case, dynamic=False, gelu=False):
     """The fused operators that ONNX Runtime turns a quantized linear layer into."""
-    constants = {"w": case.weight.T, "ws": case.scales, "wz": np.zeros(len(case.scales), np.int8)}
     if dynamic:
         operator, kind = "DynamicQuantizeMatMul", TensorProto.FLOAT
-        # Seven-bit weights, as its quantizer's reduce_range gives: without VNNI, eight saturate.
-        halved = np.rint(case.weight.T / 2).astype(np.int8)
-        constants |= {"w": halved, "ws": 2 * case.scales, "b": case.bias}
+        constants = _seven_bit_weights(case) | {"b": case.bias}
     else:
         operator, kind = "QGemm", TensorProto.UINT8
         constants = {
             "xs": np.float32(INPUT_SCALE),
             "xz": np.uint8(INPUT_ZERO_POINT),
-            **constants,
+            "w": case.weight.T,
+            "ws": case.scales,
+            "wz": np.zeros(len(case.scales), np.int8),
             "b": np.rint(case.bias / (INPUT_SCALE * case.scales)).astype(np.int32),
             "ys": np.float32(case.output_scale),
             "yz": np.uint8(OUTPUT_ZERO_POINT),
         }
-    graph = helper.make_graph(
-        [helper.make_node(operator, ["x", *constants], ["y"], domain="com.microsoft")],
-        "linear",
-        [helper.make_tensor_value_info("x", kind, ["rows", case.shape[1]])],
-        [helper.make_tensor_value_info("y", kind, ["rows", case.shape[0]])],
-        [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
-    )
-    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+    nodes = [helper.make_node(operator, ["x", *constants], ["y"], domain="com.microsoft")]
+    if gelu:
+        nodes.append(helper.make_node("Gelu", ["y"], ["activated"], domain="com.microsoft"))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
+        _onnx_model(case, nodes, constants, kind), options, ["CPUExecutionProvider"]
     )
-    return lambda x: lambda: session.run(["y"], {"x": x})[0]
+    names = list(nodes[-1].output)
+    return lambda x: lambda: session.run(names, {"x": x})[0]
 
 
-def dense_peers(case, dynamic=False):
-    return {
-        "FBGEMM": torch_dense(case, "fbgemm", dynamic),
-        "oneDNN": torch_dense(case, "onednn", dynamic),
-        "ONNX Runtime": onnx_dense(case, dynamic),
+def openvino_dense(case, gelu=False):
+    """Float in and out, at its best: a stored pair, a fixed shape, and tensors bound beforehand.
+
+    It fuses the bias and GELU into the multiply.
+    """
+    pair = {"xs": np.float32(_NORMAL_SCALE), "xz": np.uint8(_NORMAL_ZERO_POINT)}
+    weights = _seven_bit_weights(case)
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", *pair], ["q"]),
+        helper.make_node("DequantizeLinear", ["q", *pair], ["real_x"]),
+        helper.make_node("DequantizeLinear", [*weights], ["real_w"], axis=1),
+        helper.make_node("MatMul", ["real_x", "real_w"], ["product"]),
+        helper.make_node("Add", ["product", "b"], ["y"]),
+        *([helper.make_node("Gelu", ["y"], ["activated"])] if gelu else []),
+    ]
+    model = _OPENVINO.read_model(
+        _onnx_model(case, nodes, pair | weights | {"b": case.bias}, TensorProto.FLOAT)
+    )
+
+    def bind(x):
+        model.reshape(list(x.shape))
+        request = _OPENVINO.compile_model(model, "CPU", _ONE_STREAM).create_infer_request()
+        request.set_input_tensor(openvino.Tensor(x, shared_memory=True))
+        # The base class's method skips the Python layer that would convert inputs and outputs.
+        infer = super(type(request), request).infer
+        return lambda: next(iter(infer({}, True, False).values()))
+
+    return bind
+
+
+def dense_peers(case, dynamic=False, gelu=False):
+    peers = {
+        "FBGEMM": torch_dense(case, "fbgemm", dynamic, gelu),
+        "oneDNN": torch_dense(case, "onednn", dynamic, gelu),
+        "ONNX Runtime": onnx_dense(case, dynamic, gelu),
     }
+    return peers | ({"OpenVINO": openvino_dense(case, gelu)} if dynamic else {})
 
 
 def as_array(result):

@@ -1,30 +1,26 @@
 """The tables and the plot."""
 
-import platform
-import re
-from importlib.metadata import version
 from statistics import geometric_mean, median
 
 import matplotlib.pyplot as plt
-from llvmlite.binding import get_host_cpu_name
 
-from benchmarks.kernels.suites import BATCHES, OURS, SPARSE, SPARSITIES
-from sparse8.kernels import ISA
+from benchmarks import figures
+from benchmarks.figures import table
+from benchmarks.kernels import model_grid, real_weights
+from benchmarks.kernels.cells import DENSE, OURS, SPARSE
+from benchmarks.kernels.suites import BATCHES, BLOCKS, SPARSITIES
 
-DENSE = "FBGEMM", "oneDNN", "ONNX Runtime"
 COMPARISONS = [
     ("The grid", "grid", "PyTorch sparse", [SPARSE]),
     ("The grid", "grid", "fastest dense", DENSE),
     ("The grid, both held to AVX2", "avx2", "PyTorch sparse", [SPARSE]),
     ("Batch 2, 7, 17, 33, 65, 100", "between", "the next grid batch", ["larger"]),
-    ("8x1 blocks, 80 and 90%", "tall", "fastest dense", DENSE),
-    ("1x1 blocks, 80 and 90%", "unstructured", "fastest dense", DENSE),
     ("0, 25 and 50% sparsity", "hardly_sparse", "fastest dense", DENSE),
-    ("Dynamic float, 80 and 90%", "dynamic", "fastest dense dynamic", DENSE),
     ("Two threads, 4096x4096, batch 256", "threads", "one thread", ["one thread"]),
     ("A chain of two layers", "chain", "its layers in turn", ["in turn"]),
     ("`CsrMatrix`, 3072x768, 80 and 95%", "csr", "SciPy", ["SciPy"]),
 ]
+PLOT = f"figures/sparsity-{figures.CPU}.png"
 
 
 def where(cells, **fields):
@@ -32,16 +28,68 @@ def where(cells, **fields):
 
 
 def fastest(cell, rivals):
-    return min(cell["seconds"][name] for name in rivals)
+    return min(cell["seconds"][name] for name in rivals if name in cell["seconds"])
 
 
-def ratios(cells, rivals):
+def ratios(cells, rivals=DENSE):
     return [fastest(cell, rivals) / cell["seconds"][OURS] for cell in cells]
 
 
-def table(head, rows):
-    lines = [head, ["---"] * len(head), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+def mean_ratio(cells, rivals=DENSE):
+    return f"{geometric_mean(ratios(cells, rivals)):.2f}x"
+
+
+def named(block):
+    return "{}x{}".format(*block)
+
+
+def models(cells):
+    def line(title, some, rivals=DENSE):
+        each = (where(some, sparsity=sparsity) for sparsity in model_grid.SPARSITIES)
+        return [title, *(mean_ratio(cells, rivals) for cells in each)]
+
+    usual = where(cells, block=[1, 4], is_bell_shaped=True)
+    rows = [
+        line("**1x4 blocks**", usual),
+        *(line(f"at {count:,} rows", where(usual, batch=count)) for count in model_grid.ROWS),
+        line("with GELU", where(usual, activation="gelu")),
+        line("against ONNX Runtime alone", usual, ["ONNX Runtime"]),
+        line("with uniform weights", where(cells, is_bell_shaped=False)),
+        line("**4x1 blocks**", where(cells, block=[4, 1])),
+    ]
+    return table(["Sparsity", *(f"{each:.0%}" for each in model_grid.SPARSITIES)], rows)
+
+
+def float_stages(cells):
+    seconds = cells[0]["seconds"]
+    return (
+        "At 3072x768, 80% and 128 rows, float in and out with row-wise pairs takes "
+        f"{seconds['float'] / seconds[OURS]:.2f} times as long as the uint8 call, and "
+        f"{seconds['gelu'] / seconds[OURS]:.2f} times with GELU."
+    )
+
+
+def error_and_speed(cells):
+    def point(some):
+        return f"{geometric_mean(cell['error'] for cell in some):.3f} at {mean_ratio(some)}"
+
+    sparsities = real_weights.SPARSITIES
+    rows = [
+        [named(block), *(point(where(cells, block=list(block), sparsity=s)) for s in sparsities)]
+        for block in real_weights.BLOCKS
+    ]
+    head = ["Block", *(f"{each:.0%}" for each in sparsities)]
+    return f"{table(head, rows)}\n\nUnpruned, the layers give {point(where(cells, sparsity=0))}."
+
+
+def few_rows(cells):
+    def line(block):
+        some = where(cells, block=list(block))
+        worst, at = min(zip(ratios(some), range(len(some)), strict=True))
+        place = f"{named(some[at]['shape'])}, batch {some[at]['batch']}"
+        return [named(block), mean_ratio(some), f"{worst:.2f}x", place]
+
+    return table(["Block", "Geometric mean", "Worst cell", "Which"], map(line, BLOCKS))
 
 
 def summary(results):
@@ -52,18 +100,23 @@ def summary(results):
     return table(["Case", "Against", "Geometric mean", "Worst cell"], rows)
 
 
-def by_batch(cells, sparsities, describe):
+def by_batch(cells, describe):
     head = ["Sparsity", *(f"Batch {batch}" for batch in BATCHES)]
     rows = [
         [f"{sparsity:.0%}", *(describe(where(cells, sparsity=sparsity, batch=b)) for b in BATCHES)]
-        for sparsity in sparsities
+        for sparsity in sorted({cell["sparsity"] for cell in cells})
     ]
     return table(head, rows)
 
 
 def peak_share(cells):
-    shares = [c["stored"] * c["batch"] / c["seconds"][OURS] / c["peak"] for c in cells]
-    return f"{geometric_mean(shares):.0%} ({min(shares):.0%})"
+    many = [cell for cell in cells if cell["batch"] >= 64 and cell["sparsity"] in SPARSITIES[:2]]
+    shares = [c["stored"] * c["batch"] / c["seconds"][OURS] / c["peak"] for c in many]
+    return (
+        f"At batch 64 and 256, and 70 and 80% sparsity, the stored weights are multiplied at "
+        f"{geometric_mean(shares):.0%} of the {median(c['peak'] for c in cells) / 1e9:.0f} GMAC/s "
+        f"peak; in the worst cell, {min(shares):.0%}."
+    )
 
 
 def one_layer(cells):
@@ -80,10 +133,10 @@ def one_layer(cells):
 def packing(cells):
     rows = [
         [
-            "{}x{}".format(*cell["block"]),
+            named(cell["block"]),
             f"{cell['sparsity']:.0%}",
             f"{cell['bytes'] / 4096**2:.0%}",
-            *(f"{1e3 * cell['seconds'][name]:.1f} ms" for name in (OURS, "a tenth")),
+            *(f"{1e3 * cell['seconds'][name]:.0f} ms" for name in (OURS, "a tenth")),
         ]
         for cell in cells
     ]
@@ -94,9 +147,7 @@ def plot(cells, path):
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     sparsities = sorted({cell["sparsity"] for cell in cells})
     for batch in BATCHES:
-        means = [
-            geometric_mean(ratios(where(cells, sparsity=s, batch=batch), DENSE)) for s in sparsities
-        ]
+        means = [geometric_mean(ratios(where(cells, sparsity=s, batch=batch))) for s in sparsities]
         axes.plot([100 * s for s in sparsities], means, marker="o", label=f"batch {batch}")
     axes.axhline(1, color="grey", linewidth=1)
     axes.set(
@@ -106,45 +157,38 @@ def plot(cells, path):
     axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.legend()
+    path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=110)
 
 
-def write(results, docs):
-    """Replace what lies between the page's `figures` markers, and return it."""
+def write(results):
+    """Replace this CPU's figures in docs/performance.md, and return them."""
     grid, start = results["grid"], results["start_up"][0]["seconds"]
     sweep = results["hardly_sparse"] + grid
-    packages = ", ".join(f"{name} {version(name)}" for name in ("numba", "torch", "onnxruntime"))
     sections = [
-        f"Measured on `{get_host_cpu_name()}` with the `{ISA.name}` path; "
-        f"Python {platform.python_version()}, {packages}.",
+        f"### {figures.CPU}",
+        figures.measured_on("numba", "torch", "onnxruntime", "openvino"),
+        "**The model grid**, against the fastest dense peer.",
+        models(results["models"]),
+        float_stages(results["float_stages"]),
+        "**Real weights**: the error, and the speed against the fastest dense peer.",
+        error_and_speed(results["real_weights"]),
+        "**Few rows** at 80% sparsity, against the fastest dense peer.",
+        few_rows(results["blocks"]),
+        "**The uint8 grid.**",
         summary(results),
-        "### One layer\n\nMicroseconds for 3072x768 at 90% sparsity.",
+        *([peak_share(grid)] if "peak" in grid[0] else []),
+        "Against the fastest dense peer:",
+        by_batch(sweep, mean_ratio),
+        f"![Speed against sparsity]({PLOT})",
+        "Microseconds for 3072x768 at 90% sparsity:",
         one_layer(grid),
-        "### Against the fastest dense peer\n\nGeometric means over the five shapes.",
-        by_batch(
-            sweep,
-            sorted({cell["sparsity"] for cell in sweep}),
-            lambda cells: f"{geometric_mean(ratios(cells, DENSE)):.2f}x",
-        ),
-        "![Speed against sparsity](performance.png)",
-        "### Against PyTorch sparse",
-        by_batch(grid, SPARSITIES, lambda cells: f"{geometric_mean(ratios(cells, [SPARSE])):.1f}x"),
-    ]
-    if "peak" in grid[0]:
-        sections += [
-            f"### Share of the dot-product peak\n\nThe peak is "
-            f"{median(cell['peak'] for cell in grid) / 1e9:.0f} GMAC/s. "
-            "Only stored weights count; the worst shape is in brackets.",
-            by_batch(grid, SPARSITIES, peak_share),
-        ]
-    sections += [
-        "### Packing and start-up\n\n`from_state`, validation included; all layouts counted.",
+        "**Memory and packing**: `from_state`, validation included.",
         packing(results["packing"]),
         f"`sparse8 serve` is ready in {start['warm']:.1f} s with a warm compile cache, "
         f"and in {start['cold']:.0f} s with none.",
     ]
-    text, page = "\n\n".join(sections), docs / "performance.md"
-    marked = r"(?s)(?<=<!-- figures -->\n).*(?=<!-- /figures -->)"
-    page.write_text(re.sub(marked, lambda _: f"{text}\n", page.read_text()))
-    plot(sweep, docs / "performance.png")
+    text = "\n\n".join(sections)
+    figures.publish("performance.md", "kernels", text)
+    plot(sweep, figures.DOCS / PLOT)
     return text
