@@ -7,6 +7,7 @@ from functools import partial
 from benchmarks.kernels import peers, timing
 from benchmarks.kernels.cases import Case
 from benchmarks.kernels.cells import OURS, cell, cells_of_each, check, random_input
+from sparse8.spec.activations import ACTIVATIONS
 from tests import reference
 
 #: MiniLM's, and those that DistilBERT and ViT-B share.
@@ -42,7 +43,8 @@ def _one_shape(shape):
         # A dense peer's time doesn't depend on its weights' values, so one set serves all cases.
         rivals = [peers.dense_peers(cases[0], True, activation == "gelu") for _ in copies]
         x = random_input(cases[0], CHECKED_ROWS, dynamic=True)
-        expected = [reference.call(each[0].to_state(), x, **parameters) for each in layers]
+        activate = ACTIVATIONS[activation].function
+        expected = [activate(reference.call(e[0].to_state(), x, dynamic="row")) for e in layers]
         for each, answer in zip(layers, expected, strict=True):
             check(OURS, each[0](x, **parameters), answer)
         for name, bind in rivals[0].items():
