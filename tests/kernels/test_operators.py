@@ -5,14 +5,15 @@ from hypothesis import strategies as st
 
 from sparse8.kernels.operators.heads import heads_of
 from sparse8.kernels.operators.layer_norm import LayerNorm
+from sparse8.kernels.operators.pointwise import Coding, Pointwise
 from sparse8.kernels.threads import TEAM
 from tests.layers import assert_same, random_input
 
 
 def attend(scale, queries, keys, values, bias):
     forms = [(each.shape, each.strides) for each in (queries, keys, values, bias)]
-    heads = heads_of(*forms[:3], None, forms[3], 0)
-    return heads.attend(scale, queries, keys, values, queries, bias)
+    heads = heads_of(*forms[:3], None, (forms[3],), 0)
+    return heads.attend(scale, queries, keys, values, queries, [bias])
 
 
 def floats(*shape, seed):
@@ -81,3 +82,30 @@ def test_threads_give_the_same_bits():
         TEAM.resize(before)
     for alone, shared in zip(*results, strict=True):
         assert_same(shared, alone)
+
+
+def coding(dtype, scale, step):
+    return dtype and Coding(scale, int(np.iinfo(dtype).min) + step, np.dtype(dtype))
+
+
+@given(
+    shape=st.tuples(st.integers(0, 40), st.integers(2, 150)),
+    dtypes=st.tuples(*[st.sampled_from([None, np.uint8, np.int8])] * 2),
+    step=st.integers(0, 255),
+    has_bias=st.booleans(),
+    activation=st.sampled_from(["none", "relu"]),
+)
+def test_pointwise_rounds_as_onnx(shape, dtypes, step, has_bias, activation):
+    # Odd inputs fall half way between two output steps.
+    takes, gives = coding(dtypes[0], 0.015, 255 - step), coding(dtypes[1], 0.03, step)
+    bias = floats(shape[1], seed=1) if has_bias else None
+    x = expected = random_input(*shape, dtype=dtypes[0] or np.float32)
+    if takes:
+        expected = (x.astype(np.float32) - takes.zero_point) * np.float32(takes.scale)
+    expected = expected + bias if has_bias else expected
+    expected = np.maximum(expected, 0) if activation == "relu" else expected
+    if gives:
+        steps, limits = np.rint(expected / np.float32(gives.scale)), np.iinfo(gives.dtype)
+        expected = np.clip(steps + gives.zero_point, limits.min, limits.max).astype(gives.dtype)
+    out = Pointwise(takes, bias, activation, gives).apply(x)
+    np.testing.assert_array_equal(out, expected, strict=True)

@@ -38,11 +38,18 @@ class Comparison(NamedTuple):
 
 
 def sample_inputs(
-    network: Network, shapes: Shapes | None = None, sizes: Mapping[str, int] | None = None
+    model: Model | Network, shapes: Shapes | None = None, sizes: Mapping[str, int] | None = None
 ) -> dict[str, Array]:
-    """Valid random inputs. `shapes` is by input, and `sizes` by the name of a free dimension."""
-    rules = network.rules
-    return _samples(network.inputs, shapes or {}, sizes or {}, rules.length_limits, rules.id_limits)
+    """Valid random inputs. `shapes` is by input, and `sizes` by the name of a free dimension.
+
+    The shape named "" is for every input of its rank that has none of its own.
+    """
+    if isinstance(model, Model):
+        shape = None, model.layers[0].in_features
+        spec = TensorSpec("input", np.dtype(np.float32), shape, ("rows", None))
+        return _samples([spec], shapes or {}, sizes or {}, {}, {})
+    rules = model.rules
+    return _samples(model.inputs, shapes or {}, sizes or {}, rules.length_limits, rules.id_limits)
 
 
 def compare(
@@ -111,6 +118,7 @@ def _samples(
     length_limits: Mapping[str, int],
     id_limits: Mapping[str, int],
 ) -> dict[str, Array]:
+    shapes = _by_input(specs, shapes)
     free = {
         (spec.name, axis): spec.dimension(axis)
         for spec in specs
@@ -152,6 +160,22 @@ def _samples(
             )
         samples[spec.name] = _sample(random, shape, spec.dtype, id_limits.get(spec.name))
     return samples
+
+
+def _by_input(specs: Sequence[TensorSpec], shapes: Shapes) -> Shapes:
+    named = dict(shapes)
+    if (shared := named.pop("", None)) is None:
+        return named
+    unshaped = (spec for spec in specs if spec.name not in named)
+    takers = [
+        spec.name for spec in unshaped if spec.shape is None or len(spec.shape) == len(shared)
+    ]
+    if not takers:
+        raise ParameterError(
+            f"the shape {list(shared)} has {len(shared)} dimensions, and no input is left that has"
+            " as many"
+        )
+    return dict.fromkeys(takers, shared) | named
 
 
 def _sample(

@@ -6,6 +6,7 @@ from typing import Any
 
 from sparse8 import forks, formats
 from sparse8.errors import ParameterError, shown
+from sparse8.runtime.heap import trim_heap
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.model import Model
 from sparse8.runtime.network.engine import Network
@@ -21,7 +22,10 @@ def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Mode
     """
     found = formats.read_file(path, layers)
     if not isinstance(found, list):
-        return Network(found)
+        network = Network(found)
+        del found
+        trim_heap()
+        return network
     return Model([SparseLinear.from_state(state) for state in found])
 
 

@@ -1,6 +1,7 @@
 """Small networks from ONNX's text form, and their meaning by ONNX's own evaluator."""
 
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import onnx.parser
@@ -9,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from sparse8 import Network
+from sparse8.runtime.network import schedule
 from sparse8.spec.network import NetworkState
 from tests import reference
 from tests.layers import random_state
@@ -59,6 +61,13 @@ def meaning(state, inputs, dynamic=None):
     with np.errstate(all="ignore"):
         outputs = ReferenceEvaluator(model, new_ops=[Linear]).run(None, inputs)
     return {spec.name: output for spec, output in zip(state.outputs, outputs, strict=True)}
+
+
+def unfused(state):
+    """The network with every node but its layers on ONNX Runtime."""
+    finders = dict.fromkeys(["find_attention", "find_norms", "_bridge"], lambda *_: ())
+    with patch.multiple(schedule, **finders):
+        return Network(state)
 
 
 def checked_steps(state, inputs):

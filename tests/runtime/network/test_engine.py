@@ -5,11 +5,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import sparse8
 from sparse8 import Network
 from sparse8.errors import ParameterError, StateError, TensorError
+from sparse8.kernels.team import SUMMONS
 from sparse8.kernels.threads import TEAM
 from tests.layers import PAIRS, assert_same, random_input, random_state
 from tests.runtime.network.graphs import (
@@ -165,8 +167,50 @@ def test_a_graph_that_cannot_run_is_refused_when_loaded(nodes, message):
         Network(state_of(text))
 
 
-def test_chains_do_not_import_onnx_runtime():
-    script = (
-        "import sys, sparse8; sparse8.load, sparse8.Network; print('onnxruntime' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+def test_one_setting_gives_both_their_threads_and_neither_spins_while_the_other_works(monkeypatch):
+    text = """g (float[n, 24] x) => (float[n, n] y) {
+        h = LAYER a (x)
+        t = Transpose(h)
+        y = MatMul(h, t)
+    }"""
+    network, before, seen = Network(state_of(text)), TEAM.count, []
+    run = onnxruntime.InferenceSession.run
+
+    def noting(session, *arguments):
+        options = session.get_session_options()
+        stops = options.get_session_config_entry("session.force_spinning_stop")
+        seen.append((options.intra_op_num_threads, stops, TEAM.board[SUMMONS]))
+        return run(session, *arguments)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", noting)
+    try:
+        for threads in (1, 3):
+            sparse8.set_num_threads(threads)
+            TEAM.gather(1.0)
+            network(floats(5, WIDTH))
+    finally:
+        sparse8.set_num_threads(before)
+    assert seen == [(1, "1", 0), (3, "1", 0)]
+
+
+IMPORTS = """
+import os, sys, sparse8
+
+def watch(event, arguments):
+    if event == "import" and arguments[0] == "onnxruntime":
+        print("importing, with", os.environ["ORT_DISABLE_TELEMETRY"])
+
+sys.addaudithook(watch)
+sparse8.Network, sparse8.load(sys.argv[1])
+print("a chain")
+sparse8.load(sys.argv[2])
+"""
+
+
+def test_only_a_network_imports_onnx_runtime_and_with_no_telemetry(network, tmp_path, monkeypatch):
+    paths = tmp_path / "chain.onnx", tmp_path / "network.onnx"
+    sparse8.save(network.layers["q"], paths[0])
+    sparse8.save(network, paths[1])
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    printed = subprocess.check_output([sys.executable, "-c", IMPORTS, *paths], text=True)
+    assert printed == "a chain\nimporting, with 1\n"

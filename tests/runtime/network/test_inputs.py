@@ -92,6 +92,8 @@ def test_samples_are_valid_at_the_shapes_asked_for(network):
 
     assert shapes() == {(1, 40)}
     assert shapes(sizes={"batch": 3}) == {(3, 40)}
-    assert shapes(shapes={"ids": (2, 7)}) == {(2, 7)}
+    assert shapes(shapes={"ids": (2, 7)}) == shapes(shapes={"": (2, 7)}) == {(2, 7)}
+    with pytest.raises(ParameterError, match="has 3 dimensions, and no input"):
+        shapes(shapes={"": (2, 7, 1)})
     with pytest.raises(ParameterError, match="the free dimension 'rows' is unknown"):
         shapes(sizes={"rows": 3})

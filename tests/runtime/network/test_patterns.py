@@ -5,8 +5,7 @@ import pytest
 
 from sparse8 import Network
 from sparse8.errors import TensorError
-from sparse8.runtime.network.steps.stretch import Stretch
-from tests.runtime.network.graphs import WIDTH, checked_steps, floats, state_of
+from tests.runtime.network.graphs import WIDTH, checked_steps, floats, state_of, unfused
 
 ATTENTION = """
 g (float[b, h, n, 24] x, float[b, h, m, 24] memory, float[] bias, bool[] flags) => (OUTPUTS) {
@@ -24,6 +23,7 @@ CONSTANTS = {
     "fill": -2.0,
     "never": -np.inf,
     "by_head": [[[1.0]], [[2.0]], [[3.0]]],
+    "by_key": floats(3, 1, 11, seed=6),
     "last": [-1],
     "end": [2**62],
 }
@@ -38,6 +38,7 @@ TAKEN = {
     "kept, then biased": PRODUCT + "f = Where(flags, p, fill); s = Add(f, bias)" + ENDING,
     "expanded mask": PRODUCT + "z = Shape(p); e = Expand(flags, z); c = Cast<to=9>(e);"
     "s = Where(c, fill, p)" + ENDING,
+    "two biases": PRODUCT + "a = Add(p, bias); s = Add(by_key, a)" + ENDING,
     "guarded": PRODUCT + "s = Add(p, bias); w = Softmax<axis=3>(s); nan = IsNaN(w);"
     "safe = Where(nan, zero, w); y = MatMul(safe, v)",
 }
@@ -49,26 +50,14 @@ LEFT = {
     "filled from a tensor": PRODUCT + "s = Where(flags, bias, p)" + ENDING,
     "scores read again": "s = MatMul(q, k); w = Softmax(s); o = MatMul(w, v);"
     "top = ReduceMax(s); y = Add(o, top)",
+    "three biases": PRODUCT + "a = Add(p, bias); c = Add(a, bias); s = Add(c, by_key)" + ENDING,
     "added to itself": PRODUCT + "s = Add(p, p)" + ENDING,
 }
 
 
-@pytest.fixture
-def ran(monkeypatch):
-    """The operators that ONNX Runtime was given to run."""
-    operators, run = set(), Stretch.run
-
-    def noting(self, *arguments):
-        operators.update(node.operator for node in self._nodes)
-        run(self, *arguments)
-
-    monkeypatch.setattr(Stretch, "run", noting)
-    return operators
-
-
-def attention(nodes, outputs="float[] y"):
+def attention(nodes, outputs="float[] y", opset=17, **constants):
     text = ATTENTION.replace("NODES", nodes.replace(";", "\n")).replace("OUTPUTS", outputs)
-    return state_of(text, CONSTANTS)
+    return state_of(text, CONSTANTS | constants, opset=opset)
 
 
 def operands(mask_shape=(2, 1, 19, 11)):
@@ -117,6 +106,56 @@ def test_a_query_that_may_see_nothing(name, lowest):
     checked_steps(attention(TAKEN[name]), inputs)
 
 
+def assert_as_onnx_runtime(state, inputs):
+    ours, theirs = Network(state)(inputs)["y"], unfused(state)(inputs)["y"]
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("name", ["divided", "both scaled", "kept, then biased", "two biases"])
+@pytest.mark.parametrize(
+    ("third", "fill", "masked"),
+    [
+        (-0.5, -1e9, -1e9),
+        (0.0, 50.0, 80.0),
+        (3.0, -np.inf, np.finfo(np.float32).min),
+        (np.inf, np.finfo(np.float32).min, np.finfo(np.float32).min),
+        (1.0, 0.0, np.inf),
+        (1.0, np.nan, -np.inf),
+    ],
+)
+def test_unusual_scales_and_masks(name, third, fill, masked):
+    inputs = operands()
+    inputs["bias"][0, :, :, 5:] = inputs["bias"][1, :, 4] = masked
+    inputs["flags"][0, :, 2] = False
+    assert_as_onnx_runtime(attention(TAKEN[name], third=float(third), fill=float(fill)), inputs)
+
+
+def test_a_long_sequence(ran):
+    inputs = operands((11,)) | {"x": floats(2, 3, 300, WIDTH)}
+    checked_steps(attention(TAKEN["divided"]), inputs)
+    assert not ran
+
+
+ONE_NODE = {
+    "Attention(q, keys, v)": True,
+    "Attention<scale=0.1, is_causal=0, softcap=0.0>(q, keys, v, bias)": True,
+    "Attention(q, keys, v, flags)": True,
+    "Attention<is_causal=1>(q, keys, v)": False,
+    "Attention<softcap=2.0>(q, keys, v, bias)": False,
+}
+
+
+@pytest.mark.parametrize("node", ONE_NODE)
+def test_attention_as_one_node(ran, node):
+    state, inputs = attention(f"y = {node}", opset=23), operands()
+    inputs["flags"][..., 0] = True
+    Network(state)(inputs)
+    assert (not ran) == ONE_NODE[node]
+    assert_as_onnx_runtime(state, inputs)
+    inputs["flags"][1, :, 3], inputs["bias"][1, :, 3] = False, -np.inf
+    assert_as_onnx_runtime(state, inputs)
+
+
 NORM = """
 g (float[b, n, 24] x, float[] other) => (OUTPUTS) {
     h = LAYER a (x)
@@ -127,7 +166,18 @@ SPELLED = (
     "m = ReduceMean<axes=[-1]>(s); d = Sub(s, m); p = Pow(d, two); v = ReduceMean<axes=[-1]>(p);"
     "e = Add(v, small); r = Sqrt(e); u = Div(d, r); g = Mul(gains, u); y = Add(g, shifts)"
 )
+RMS = (
+    "c = Cast<to=1>(s); p = Pow(c, two); v = ReduceMean<axes=[-1]>(p); e = Add(v, small);"
+    "r = Sqrt(e); i = Div(one, r); u = Mul(c, i); y = Mul(gains, u)"
+)
 NORMS = {
+    RMS: True,
+    RMS.replace("Div(one, r)", "Reciprocal(r)"): True,
+    RMS.replace("Div(one, r)", "Div(two, r)"): False,
+    RMS.replace("Mul(c, i)", "Mul(h, i)"): False,
+    RMS.replace("[-1]", "[-1, 1]"): False,
+    "y = LayerNormalization<epsilon=0.0>(s, gains, shifts)": True,
+    "y = LayerNormalization<axis=1>(s, gains, shifts)": False,
     "y = LayerNormalization<epsilon=0.5>(s, gains, shifts)": True,
     "y = LayerNormalization<axis=2>(s, gains)": True,
     SPELLED: True,
@@ -141,10 +191,12 @@ NORMS = {
 }
 
 
-def norm(nodes, outputs="float[] y"):
+def norm(nodes, outputs="float[] y", opset=17):
     text = NORM.replace("NODES", nodes.replace(";", "\n")).replace("OUTPUTS", outputs)
     vectors = {"gains": floats(WIDTH, seed=4), "shifts": floats(WIDTH, seed=5)}
-    return state_of(text, {"two": 2.0, "four": 4.0, "small": 0.25, **vectors})
+    return state_of(
+        text, {"one": 1.0, "two": 2.0, "four": 4.0, "small": 0.25, **vectors}, opset=opset
+    )
 
 
 @pytest.mark.parametrize("outputs", ["float[] y", "float[] y, float[] s"])
@@ -155,24 +207,16 @@ def test_layer_norms(ran, nodes, outputs):
     assert (not ran) == NORMS[nodes]
 
 
+@pytest.mark.parametrize("epsilon", ["0.0", "1e-12", "-0.5", "100.0"])
+@pytest.mark.parametrize("operator", ["LayerNormalization", "RMSNormalization"])
+def test_unusual_epsilons_and_rows(ran, operator, epsilon):
+    inputs = {"x": floats(2, 5, WIDTH), "other": floats(2, 5, WIDTH, seed=1)}
+    inputs["other"][0] *= np.float32([[1e4], [1e-4], [0], [1], [np.nan]])
+    state = norm(f"y = {operator}<epsilon={epsilon}>(s, gains)", opset=23)
+    Network(state)(inputs)
+    assert not ran
+    assert_as_onnx_runtime(state, inputs)
+
+
 def test_a_residual_that_is_broadcast():
     checked_steps(norm(SPELLED), {"x": floats(2, 5, WIDTH), "other": floats(5, WIDTH, seed=1)})
-
-
-RESHAPING = """g (float[n, 24] x, int64[k] shape) => (float[] y) {
-    h = LAYER a (x)
-    r = Reshape(h, shape)
-    y = LAYER b (r)
-}"""
-
-
-@pytest.mark.parametrize("shape", [[0, 0], [2, -1, 24], [0, 1, -1]])
-def test_reshapes_between_layers(ran, shape):
-    checked_steps(state_of(RESHAPING), {"x": floats(6, WIDTH), "shape": np.array(shape)})
-    assert not ran
-
-
-@pytest.mark.parametrize("shape", [[5, 24], [-2, 24], [-1, -1], [0, 0, 0], [1] * 70 + [6, 24]])
-def test_bad_reshapes_are_errors(shape):
-    with pytest.raises(TensorError, match="cannot be reshaped"):
-        Network(state_of(RESHAPING))({"x": floats(6, WIDTH), "shape": np.array(shape)})

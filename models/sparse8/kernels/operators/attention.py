@@ -43,7 +43,8 @@ _TALL, _SHORT = 6, 4
 #: Rows that a product or a transposition may write past the end of a panel.
 SPARE_ROWS = max(LANES, _TALL)
 #: The rows of the table of strides. Each has four: batch, head, and the matrix's two axes.
-QUERIES, KEYS, VALUES, KEPT, BIAS = range(5)
+QUERIES, KEYS, VALUES, KEPT, FIRST_BIAS = range(5)
+MAX_BIASES = 2
 
 _LOG2_E = math.log2(math.e)
 #: Adding this rounds a float to an integer, and leaves it in the low bits as a float's exponent.
@@ -66,14 +67,15 @@ class AttentionJob(Struct):
     #: Where `kept` is 0, a score becomes these bits. Elsewhere `kept` is -1.
     fill: Int32
     has_kept: int
-    has_bias: int
+    bias_count: int
     scratch_floats: int
     strides: Longs
     queries: Floats
     keys: Floats
     values: Floats
     kept: Floats
-    bias: Floats
+    first_bias: Floats
+    second_bias: Floats
     #: [batch][query][head][feature]
     out: Floats
     scratch: Bytes
@@ -115,26 +117,39 @@ def _multiply(
             row += _SHORT
 
 
-@inlined
-def _to_panel(source: Floats, pitch: int, rows: int, columns: int, panel: Floats) -> None:
-    """panel[column][lane] = source[lane][column]. Lanes past the last row repeat it."""
-    if pitch == 0:
-        for column in range(columns):
-            store(panel + column * TILE, broadcast(source[column], TILE))
-        return
-    square = registers(zeros(), LANES)
-    whole = columns & -LANES
-    for top in range(0, TILE, LANES):
-        for at in range(0, whole, LANES):
-            for row in range(LANES):
-                part = load(source + (min(top + row, rows - 1) * pitch + at), LANES)
-                square[row] = reinterpret(part, np.int32)
-            transpose(square)
-            for column in range(LANES):
-                store(panel + ((at + column) * TILE + top), square[column])
-    for column in range(whole, columns):
-        for lane in range(TILE):
-            panel[column * TILE + lane] = source[min(lane, rows - 1) * pitch + column]
+def _into_panel(adds: bool) -> Callable[..., None]:
+    @inlined
+    def put(target: Floats, values: Floats) -> None:
+        store(target, load(target, LANES) + values if adds else values)
+
+    @inlined
+    def transposed(source: Floats, pitch: int, rows: int, columns: int, panel: Floats) -> None:
+        """panel[column][lane] gets source[lane][column]. Lanes past the last row repeat it."""
+        if pitch == 0:
+            for column in range(columns):
+                for top in range(0, TILE, LANES):
+                    put(panel + (column * TILE + top), broadcast(source[column], LANES))
+            return
+        square = registers(zeros(), LANES)
+        whole = columns & -LANES
+        for top in range(0, TILE, LANES):
+            for at in range(0, whole, LANES):
+                for row in range(LANES):
+                    part = load(source + (min(top + row, rows - 1) * pitch + at), LANES)
+                    square[row] = reinterpret(part, np.int32)
+                transpose(square)
+                for column in range(LANES):
+                    part = reinterpret(square[column], np.float32)
+                    put(panel + ((at + column) * TILE + top), part)
+        for column in range(whole, columns):
+            for lane in range(TILE):
+                value, at = source[min(lane, rows - 1) * pitch + column], column * TILE + lane
+                panel[at] = panel[at] + value if adds else value
+
+    return transposed
+
+
+_to_panel, _add_to_panel = _into_panel(adds=False), _into_panel(adds=True)
 
 
 @inlined
@@ -211,11 +226,10 @@ def _attend_tile(jobs: AttentionJob, batch: int, head: int, first: int, scores: 
             bits = reinterpret(load(scores + at, TILE), np.int32)
             kept = reinterpret(load(panel + at, TILE), np.int32)
             store(scores + at, ((bits ^ fill) & kept) ^ fill)
-    if job.has_bias:
-        strides = job.strides + 4 * BIAS
-        _to_panel(_start(job.bias, strides, batch, head, first), strides[2], rows, keys, panel)
-        for at in range(0, keys * TILE, TILE):
-            store(scores + at, load(scores + at, TILE) + load(panel + at, TILE))
+    for index in range(job.bias_count):
+        strides = job.strides + 4 * (FIRST_BIAS + index)
+        bias = _start(job.second_bias if index else job.first_bias, strides, batch, head, first)
+        _add_to_panel(bias, strides[2], rows, keys, scores)
     reciprocals = 1.0 / _exponentiate(scores, keys)
 
     strides = job.strides + 4 * VALUES
@@ -256,10 +270,12 @@ def describe_attention(
     keys: Floats,
     values: Floats,
     kept: Floats,
-    bias: Floats,
+    first_bias: Floats,
+    second_bias: Floats,
     out: Floats,
     scratch: Bytes,
 ) -> None:
     job = jobs[0]
     job.scale, job.queries, job.keys, job.values = scale, queries, keys, values
-    job.kept, job.bias, job.out, job.scratch = kept, bias, out, scratch
+    job.kept, job.first_bias, job.second_bias = kept, first_bias, second_bias
+    job.out, job.scratch = out, scratch

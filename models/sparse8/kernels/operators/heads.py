@@ -1,12 +1,13 @@
 """Checks the shapes of attention's operands, and describes them to its kernel."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from sparse8.kernels.compiler.memory import CACHE_LINE
 from sparse8.kernels.operators import attention
-from sparse8.kernels.operators.attention import SPARE_ROWS, TILE, AttentionJob
+from sparse8.kernels.operators.attention import MAX_BIASES, SPARE_ROWS, TILE, AttentionJob
 from sparse8.kernels.threads import TEAM
 from sparse8.spec.values import Array
 
@@ -16,7 +17,7 @@ _SECONDS_A_VECTOR_PRODUCT = 0.4e-9
 _FLOAT_BYTES = 4
 _SET_BY_EACH_CALL = (
     *("claimed_heads", "claimed_scratch", "scale"),
-    *("queries", "keys", "values", "kept", "bias", "out", "scratch"),
+    *("queries", "keys", "values", "kept", "first_bias", "second_bias", "out", "scratch"),
 )
 
 
@@ -50,7 +51,13 @@ class Heads:
         self.nbytes = _FLOAT_BYTES * self._count * queries * features[1] + self._scratch_bytes
 
     def attend(
-        self, scale: float, queries: Array, keys: Array, values: Array, kept: Array, bias: Array
+        self,
+        scale: float,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        kept: Array,
+        biases: Sequence[Array],
     ) -> Array | None:
         """`[batch, head, query, feature]`, or None if it is not finite.
 
@@ -60,20 +67,21 @@ class Heads:
         job, out = self._template.copy(), np.empty(self._out_shape, np.float32)
         scratch = np.empty(threads * self._scratch_bytes + CACHE_LINE, np.uint8)
         describe = attention.describe_attention.call
-        describe(job, scale, queries, keys, values, kept, bias, out, scratch)
+        first_bias, second_bias = (*biases, queries, queries)[:MAX_BIASES]
+        describe(job, scale, queries, keys, values, kept, first_bias, second_bias, out, scratch)
         return None if TEAM.share(attention.attend, job, threads) else out.transpose(0, 2, 1, 3)
 
 
 @lru_cache(maxsize=256)
 def heads_of(
-    queries: Form, keys: Form, values: Form, kept: Form | None, bias: Form | None, fill: int
+    queries: Form, keys: Form, values: Form, kept: Form | None, biases: tuple[Form, ...], fill: int
 ) -> Heads | None:
     """None unless the kernel can take these operands. `keys` are `[..., feature, key]`.
 
     All have elements of four bytes. `fill` has the bits of the score that is not kept.
     """
     rank = len(queries[0])
-    if not 2 <= rank <= 4 or len(keys[0]) < 2 or len(values[0]) < 2:
+    if not 2 <= rank <= 4 or min(len(keys[0]), len(values[0])) < 2 or len(biases) > MAX_BIASES:
         return None
     batches, heads, query_count, key_features = _four(queries[0], 1)
     key_count, value_features = keys[0][-1], values[0][-1]
@@ -88,8 +96,9 @@ def heads_of(
         attention.KEYS: (keys, (key_features, key_count)),
         attention.VALUES: (values, (key_count, value_features)),
         attention.KEPT: (kept, (query_count, key_count)),
-        attention.BIAS: (bias, (query_count, key_count)),
     }
+    for row, bias in enumerate(biases, attention.FIRST_BIAS):
+        operands[row] = bias, (query_count, key_count)
     table = np.zeros((len(operands), 4), np.int64)
     for row, (form, matrix) in operands.items():
         if form is None:
@@ -99,7 +108,7 @@ def heads_of(
         if strides is None or (read_as_vectors and strides[3] != 1):
             return None
         table[row] = strides
-    masks = {"has_kept": kept is not None, "has_bias": bias is not None, "fill": fill}
+    masks = {"has_kept": kept is not None, "bias_count": len(biases), "fill": fill}
     return Heads(scores, (key_features, value_features), table, **masks)
 
 

@@ -1,4 +1,4 @@
-"""Layer normalization over the last axis, with the residual sum that comes before it."""
+"""Layer or RMS normalization over the last axis, with the residual sum that comes before it."""
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class NormJob(Struct):
     rows: int
     width: int
     epsilon: Float32
+    #: If not, the mean is taken to be 0.
+    centres: int
     gains: Floats
     shifts: Floats
     x: Floats
@@ -41,16 +43,18 @@ def _add(x: Floats, residual: Floats, width: int, sums: Floats) -> None:
 
 
 @inlined
-def _moments(x: Floats, width: int) -> tuple[Float32, Float32]:
+def _moments(x: Floats, width: int, centres: int) -> tuple[Float32, Float32]:
     """The mean and the variance. Two passes keep a large mean from swamping the variance."""
     whole = width & -WIDE
     sums = squares = broadcast(np.float32(0), WIDE)
-    for at in range(0, whole, WIDE):
-        sums = sums + load(x + at, WIDE)
-    mean = total(sums)
-    for at in range(whole, width):
-        mean += x[at]
-    mean /= np.float32(width)
+    mean = np.float32(0)
+    if centres:
+        for at in range(0, whole, WIDE):
+            sums = sums + load(x + at, WIDE)
+        mean = total(sums)
+        for at in range(whole, width):
+            mean += x[at]
+        mean /= np.float32(width)
 
     for at in range(0, whole, WIDE):
         centred = load(x + at, WIDE) - mean
@@ -75,7 +79,7 @@ def normalize_rows(jobs: NormJob) -> int:
             if job.has_residual:
                 _add(x, job.residual + row * width, width, job.sums + row * width)
                 x = job.sums + row * width
-            mean, variance = _moments(x, width)
+            mean, variance = _moments(x, width, job.centres)
             factor = np.float32(1) / np.sqrt(variance + job.epsilon)
             for at in range(0, whole, WIDE):
                 unit = (load(x + at, WIDE) - mean) * factor
@@ -95,12 +99,15 @@ def _describe_norm(
 
 
 class LayerNorm:
-    def __init__(self, gains: Array, shifts: Array, epsilon: float, has_residual: bool) -> None:
+    def __init__(
+        self, gains: Array, shifts: Array, epsilon: float, has_residual: bool, centres: bool = True
+    ) -> None:
         self._kept_alive = gains, shifts
         self.width = len(gains)
         self._template = NormJob.new(
             width=self.width,
             epsilon=epsilon,
+            centres=centres,
             gains=gains,
             shifts=shifts,
             has_residual=has_residual,

@@ -93,6 +93,12 @@ class Dataflow:
         array = self.constants.get(name)
         return None if array is None or array.shape not in ((), (1,)) else array.item()
 
+    def vector(self, name: str) -> Array | None:
+        """The value of a float32 constant that has one dimension, and more than one element."""
+        array = self.constants.get(name)
+        fits = array is not None and array.ndim == 1 and array.size > 1
+        return array if fits and self.is_float(name) else None
+
     def made_by(self, name: str, *operators: str) -> Node | None:
         node = self.makers.get(name)
         return node if node and node.operator in operators else None

@@ -33,6 +33,10 @@ class Node:
         special = "." in self.operator or _NEVER_FOLDED.match(self.operator)
         return not special and not any(subgraphs(self.proto))
 
+    def other_input(self, name: str) -> str:
+        """Of a node with two."""
+        return self.inputs[self.inputs[0] == name]
+
     def attribute(self, name: str, default: Any = None) -> Any:
         found = (each for each in self.proto.attribute if each.name == name)
         return next(map(helper.get_attribute_value, found), default)

@@ -1,17 +1,20 @@
 """Turns a graph into steps. ONNX Runtime gets as few stretches as the graph allows."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.network.dataflow import Dataflow
 from sparse8.runtime.network.nodes import Node
 from sparse8.runtime.network.patterns.attending import find_attention
 from sparse8.runtime.network.patterns.normalizing import find_norms
+from sparse8.runtime.network.patterns.pointwise import pointwise_ending_at
 from sparse8.runtime.network.patterns.shape_arithmetic import find_shape_arithmetic
-from sparse8.runtime.network.steps.fused import AddNorm, Attention
+from sparse8.runtime.network.steps.fused import AddNorm, Attention, Elementwise
 from sparse8.runtime.network.steps.layers import Layers
+from sparse8.runtime.network.steps.parts import Parts, picker_of
 from sparse8.runtime.network.steps.shapes import Formula, Reshape, ShapeArithmetic, Transpose
 from sparse8.runtime.network.steps.step import Step
 from sparse8.runtime.network.steps.stretch import Stretch
@@ -24,7 +27,7 @@ Item = TypeVar("Item", bound=Work)
 
 def steps_of(flow: Dataflow, state: NetworkState, packed: Mapping[str, SparseLinear]) -> list[Step]:
     work = _with_kernels(flow, state, packed)
-    work = _with_views(flow, needed(work, flow.outputs))
+    work = _with_bridges(flow, needed(work, flow.outputs), [spec.name for spec in state.inputs])
     work = _with_shape_arithmetic(flow, work)
     return _with_stretches(flow, needed(work, flow.outputs))
 
@@ -62,30 +65,48 @@ def _with_kernels(
     return [item for item in work.values() if item]
 
 
-def _with_views(flow: Dataflow, work: list[Work]) -> list[Work]:
-    """Takes the reshapes that lead to our steps, and the transpositions that lie between them."""
-    from_ours: set[str] = set()
-    views: dict[Node, type[Reshape | Transpose]] = {}
+class _Bridge(NamedTuple):
+    """A step that is worth having only where it spares a trip to ONNX Runtime."""
+
+    source: str
+    build: Callable[[], Step]
+
+
+def _with_bridges(flow: Dataflow, work: list[Work], inputs: Iterable[str]) -> list[Work]:
+    """Takes the reshapes that lead to our steps, and other light nodes that lie between them."""
+    free = {item for item in work if isinstance(item, Node)}
+    from_ours = set(inputs)
+    bridges: dict[Work, _Bridge] = {}
     for item in work:
         if isinstance(item, Step):
             from_ours.update(item.writes)
-        elif item.operator == "Reshape" and len(item.inputs) == 2:
-            views[item] = Reshape
-        elif item.operator == "Transpose" and item.inputs[0] in from_ours:
-            views[item] = Transpose
-        if item in views and item.inputs[0] in from_ours:
-            from_ours.update(item.writes)
+        elif bridge := _bridge(flow, item, free):
+            if bridge.source in from_ours:
+                from_ours.update(item.writes)
+            if bridge.source in from_ours or item.operator == "Reshape":
+                bridges[item] = bridge
 
-    to_ours: set[str] = set()
+    to_ours = from_ours.intersection(flow.outputs)
     taken = []
     for item in reversed(work):
-        if isinstance(item, Step):
+        if item in bridges and not to_ours.isdisjoint(item.writes):
+            to_ours.add(bridges[item].source)
+            item = bridges[item].build()
+        elif isinstance(item, Step):
             to_ours.update(item.reads)
-        elif item in views and item.writes[0] in to_ours:
-            to_ours.add(item.inputs[0])
-            item = views[item](item)
         taken.append(item)
     return taken[::-1]
+
+
+def _bridge(flow: Dataflow, node: Node, free: Set[Node]) -> _Bridge | None:
+    if node.operator == "Reshape" and len(node.inputs) == 2:
+        return _Bridge(node.inputs[0], partial(Reshape, node))
+    if node.operator == "Transpose":
+        return _Bridge(node.inputs[0], partial(Transpose, node))
+    if pick := picker_of(flow, node):
+        return _Bridge(node.inputs[0], partial(Parts, flow, node, pick))
+    match = pointwise_ending_at(flow, node, free)
+    return _Bridge(match.input, partial(Elementwise, flow, match)) if match else None
 
 
 def _with_shape_arithmetic(flow: Dataflow, work: list[Work]) -> list[Work]:

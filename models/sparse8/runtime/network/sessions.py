@@ -5,7 +5,6 @@ import os
 import re
 import threading
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -27,6 +26,7 @@ _MAX_REASON = 500
 _DISABLED_OPTIMIZERS = {
     "ConstantFolding",  # it knows no limit, so `simplify` folds constants instead
     "GatherToSliceFusion",  # it cuts short a range that should be an error
+    "QDQPropagationTransformer",  # it can break a graph of int8 pairs at opset 21
     # They take what only looks like a layer norm. `patterns` finds the real ones.
     *("LayerNormFusionL1", "LayerNormFusionL2", "SimplifiedLayerNormFusion"),
 }
@@ -104,6 +104,14 @@ class Session:
                     raise MemoryLimitError(max_bytes) from None
                 raise StateError(f"ONNX Runtime cannot run the graph: {reason(error)}") from None
         self._names = [output.name for output in model.graph.output]
+        self._untimed = self._run_options()
+
+    def _run_options(self) -> Any:
+        options = onnx_runtime().RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        if self._is_limited:
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        return options
 
     @property
     def outputs(self) -> list[Any]:
@@ -111,13 +119,11 @@ class Session:
         return list(self._session.get_outputs())
 
     def run(self, inputs: Mapping[str, Any], allowance: Allowance) -> list[Any]:
-        options = onnx_runtime().RunOptions()
-        options.log_severity_level = _FATAL_ONLY
-        if self._is_limited:
-            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        timed = allowance.deadline < math.inf
         try:
-            with _WATCHDOG.watching(options, allowance.deadline) if timed else nullcontext():
+            if allowance.deadline == math.inf:
+                return list(self._session.run(self._names, inputs, self._untimed))
+            options = self._run_options()
+            with _WATCHDOG.watching(options, allowance.deadline):
                 return list(self._session.run(self._names, inputs, options))
         except Exception as error:
             allowance.require(0)

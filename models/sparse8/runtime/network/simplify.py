@@ -36,7 +36,10 @@ def fold_constants(flow: Dataflow) -> None:
 
 
 def merge_twins(flow: Dataflow) -> None:
-    """Keeps one of the nodes that compute the same, as each block's copy of a mask does."""
+    """Keeps one of the nodes that compute the same, as each block's copy of a mask does.
+
+    A node that only copies its input goes too.
+    """
     pinned = {name for node in flow.nodes if not node.is_plain for name in node.reads}
     pinned.update(flow.outputs)
     twins: dict[str, str] = {}
@@ -51,6 +54,9 @@ def merge_twins(flow: Dataflow) -> None:
             proto.CopyFrom(node.proto)
             proto.input[:] = [twins.get(name, name) for name in node.inputs]
             node = Node(proto, node.position)
+            if _copies(flow, node) and pinned.isdisjoint(node.writes):
+                twins[node.writes[0]] = node.inputs[0]
+                continue
             attributes = (each.SerializeToString() for each in proto.attribute)
             key = node.operator, *proto.input, *map(bool, proto.output), *attributes
             twin = first.setdefault(key, node)
@@ -59,3 +65,8 @@ def merge_twins(flow: Dataflow) -> None:
                 continue
         kept.append(node)
     flow.set_nodes(kept)
+
+
+def _copies(flow: Dataflow, node: Node) -> bool:
+    source = node.operator in ("Identity", "Cast") and flow.inferred.get(node.inputs[0])
+    return bool(source and source.type == flow.inferred[node.writes[0]].type)

@@ -1,15 +1,20 @@
 """Attention. All but the two products and the softmax may be absent:
 
 scores = (queries * a) @ (keys * b) * c          or divided by them
-scores = where(condition, scores, fill) + bias   or with the branches exchanged
+scores = where(condition, scores, fill)          or with the branches exchanged
+scores = scores + bias + another bias
 output = softmax(scores) @ values                with NaN weights made 0
+
+From opset 23 it may also be one Attention node.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
+from sparse8.kernels.operators.attention import MAX_BIASES
 from sparse8.runtime.network.dataflow import Dataflow
 from sparse8.runtime.network.nodes import Node
 
@@ -32,11 +37,17 @@ class AttentionMatch:
     condition: str = ""
     keeps_if_true: bool = False
     fill: float = 0.0
-    bias: str = ""
+    #: In the order in which they are added.
+    biases: list[str] = field(default_factory=list)
+    #: An Attention node's operands have four axes, and its keys are not yet transposed.
+    is_one_node: bool = False
+    divides_by_root_of_features: bool = False
 
 
 def find_attention(flow: Dataflow) -> Iterator[AttentionMatch]:
     for node in flow.nodes:
+        if node.operator == "Attention" and (match := _one_node(flow, node)):
+            yield match
         if node.operator != "Softmax" or not flow.is_float(node.inputs[0]):
             continue
         default_axis = -1 if flow.opset >= _LAST_AXIS_OPSET else 1
@@ -47,9 +58,27 @@ def find_attention(flow: Dataflow) -> Iterator[AttentionMatch]:
                 yield match
 
 
+def _one_node(flow: Dataflow, node: Node) -> AttentionMatch | None:
+    """With no cache of keys, no cap, no causal mask of its own, and no other output."""
+    queries, keys, values, mask, *caches = [*node.inputs, ""]
+    settings = {each.name for each in node.proto.attribute if node.attribute(each.name)}
+    if any(caches) or node.writes != node.proto.output[:1] or settings - {"scale"}:
+        return None
+    scale = node.attribute("scale")
+    if scale is not None and not scale > 0:
+        return None
+    match = AttentionMatch([node], -1, queries, keys, values, node.writes[0], scale or 1.0)
+    match.is_one_node, match.divides_by_root_of_features = True, scale is None
+    if mask and flow.inferred[mask].type == "tensor(bool)":
+        match.condition, match.keeps_if_true, match.fill = mask, True, -math.inf
+    elif mask:
+        match.biases = [mask]
+    return match if all(map(flow.is_float, [queries, keys, values, *match.biases])) else None
+
+
 def _is_closed(flow: Dataflow, match: AttentionMatch) -> bool:
     inside = {name for node in match.nodes for name in node.writes} - {match.output}
-    operands = [match.queries, match.keys, match.values, match.condition, match.bias]
+    operands = [match.queries, match.keys, match.values, match.condition, *match.biases]
     operands += [name for name, _ in match.factors]
     readers = {reader for name in inside for reader in flow.readers[name]}
     return inside.isdisjoint([*flow.outputs, *operands]) and readers <= set(match.nodes)
@@ -76,10 +105,11 @@ def _take_mixing(flow: Dataflow, match: AttentionMatch, softmax: Node) -> bool:
 
 
 def _take_scores(flow: Dataflow, match: AttentionMatch, scores: str) -> bool:
-    if add := flow.made_by(scores, "Add"):
-        scores, match.bias = add.inputs
+    while len(match.biases) < MAX_BIASES and (add := flow.made_by(scores, "Add")):
+        scores, bias = add.inputs
         if not _leads_to_product(flow, scores):
-            match.bias, scores = add.inputs
+            bias, scores = add.inputs
+        match.biases.insert(0, bias)
         match.nodes.append(add)
     if where := flow.made_by(scores, "Where"):
         condition, if_true, if_false = where.inputs
@@ -97,10 +127,10 @@ def _take_scores(flow: Dataflow, match: AttentionMatch, scores: str) -> bool:
     return True
 
 
-def _leads_to_product(flow: Dataflow, name: str, depth: int = 3) -> bool:
+def _leads_to_product(flow: Dataflow, name: str, depth: int = 4) -> bool:
     if flow.made_by(name, "MatMul"):
         return True
-    node = flow.made_by(name, "Mul", "Div", "Where")
+    node = flow.made_by(name, "Mul", "Div", "Where", "Add")
     return bool(node and depth and any(_leads_to_product(flow, x, depth - 1) for x in node.inputs))
 
 

@@ -72,7 +72,9 @@ def _anonymous(model: onnx.ModelProto) -> onnx.ModelProto:
         return numbers.setdefault(name, str(len(numbers)))
 
     graph = model.graph
-    for tensor in (*graph.input, *graph.initializer, *graph.output):
+    tensors: list[onnx.ValueInfoProto | onnx.TensorProto]
+    tensors = [*graph.input, *graph.initializer, *graph.output]
+    for tensor in tensors:
         tensor.name = numbered(tensor.name)
     for node in graph.node:
         node.name = node.doc_string = ""
