@@ -218,5 +218,8 @@ def test_unusual_epsilons_and_rows(ran, operator, epsilon):
     assert_as_onnx_runtime(state, inputs)
 
 
-def test_a_residual_that_is_broadcast():
+def test_a_residual_that_is_broadcast(ran):
     checked_steps(norm(SPELLED), {"x": floats(2, 5, WIDTH), "other": floats(5, WIDTH, seed=1)})
+    assert not ran
+    with pytest.raises(TensorError, match="Add"):
+        Network(norm(SPELLED))({"x": floats(2, 5, WIDTH), "other": floats(4, WIDTH)})

@@ -12,6 +12,7 @@ import numpy as np
 
 from sparse8 import formats
 from sparse8.errors import ParameterError, StateError, TensorError, shown
+from sparse8.kernels.threads import TEAM
 from sparse8.runtime.frozen import Frozen
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.network.dataflow import Dataflow
@@ -215,6 +216,7 @@ def _run(
     """Yields each step once it has run."""
     dynamic, is_limited = plan.dynamic, allowance.is_limited
     allowance.start()
+    TEAM.gather(plan.cost)  # no one step of a small model is worth waking threads for
     try:
         for step, finished in program.steps:
             step.run(tensors, dynamic, allowance)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -48,6 +49,10 @@ class AddNorm(Fused):
 
     def run(self, tensors: Tensors, dynamic: str, allowance: Allowance) -> None:
         x, residual = tensors[self._x], tensors[self._residual]
+        if x.shape != residual.shape:
+            with suppress(ValueError):
+                x, residual = np.broadcast_arrays(x, residual)
+            allowance.require(3 * x.nbytes)  # with a copy of each
         shape = x.shape
         if (
             shape[-1:] != self._row_shape
