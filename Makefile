@@ -7,7 +7,7 @@ DEPLOY := .venv-deploy/bin
 PROGRAMS := .cache/programs
 
 .PHONY: run test lint test-peers test-emulated test-install test-container test-cluster \
-	bench bench-http bench-accuracy lock
+	bench bench-models bench-http bench-accuracy lock
 
 run: .venv/ready
 	$(BASE)/sparse8 serve --example
@@ -41,6 +41,9 @@ test-cluster: .venv-deploy/ready $(PROGRAMS)/ready
 bench: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.kernels
 
+bench-models: .venv-peers/ready
+	$(PEERS)/python -m benchmarks.models
+
 bench-http: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.http
 
@@ -60,8 +63,11 @@ $(PROGRAMS)/ready:
 .venv/ready: PACKAGE = .
 .venv-dev/ready: PACKAGE = .[test,lint]
 .venv-peers/ready: PACKAGE = .[test,peers]
+# Without its dependencies, OpenVINO has no telemetry.
+.venv-peers/ready: ALONE = openvino
 .venv-deploy/ready: PACKAGE = .[test,ray,deploy]
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --editable '$(PACKAGE)'
+	$(if $(ALONE),$*/bin/pip install --quiet --no-deps $(ALONE))
 	touch $@

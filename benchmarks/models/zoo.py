@@ -10,8 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.parser
+from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 from onnxruntime import quantization
+from onnxruntime.transformers import optimizer
 
 from sparse8.pruning.blocks import largest_blocks
 
@@ -26,6 +29,10 @@ MODELS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "last_hidden_state"),
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification", "logits"),
 }
+TITLES = {"distilbert": "DistilBERT", "minilm": "MiniLM"}
+FORMS = {"dynamic": "dynamic", "qdq": "QDQ", "qoperator": "QOperator"}
+#: The heads and the width, which ONNX Runtime's optimizer can't tell from these graphs.
+ENCODER_SIZES = {"distilbert": (12, 768), "minilm": (12, 384)}
 STATIC_FORMS = {
     "qdq": quantization.QuantFormat.QDQ,
     "qoperator": quantization.QuantFormat.QOperator,
@@ -47,6 +54,8 @@ def cached(name, build):
 
 def exported(model, attention="sdpa"):
     """The float model, with free batch and sequence dimensions."""
+    if model == "mlp":
+        return cached(model, _write_mlp)
     return cached(f"{model}-{attention}", lambda path: _export(model, attention, path))
 
 
@@ -63,6 +72,33 @@ def quantized(model, sparsity=0, block=(1, 4), form="dynamic", attention="sdpa")
     """The int8 model. `form` is dynamic, qdq or qoperator."""
     source = pruned(model, sparsity, block, attention)
     return cached(f"{source.stem}-{form}", lambda path: quantize(model, source, form, path))
+
+
+def fused(model, sparsity=0, block=(1, 4)):
+    """The same int8 weights, in the graph that ONNX Runtime's transformer optimizer makes.
+
+    It finds attention only in a float model that was exported as `eager`.
+    """
+    source = pruned(model, sparsity, block, "eager")
+
+    def build(path):
+        onnx.save(with_fusions(model, source), path)
+        quantize(model, path, "dynamic", path)
+
+    return cached(f"{source.stem}-fused-dynamic", build)
+
+
+def with_fusions(model, path):
+    heads, width = ENCODER_SIZES[model]
+    optimized = optimizer.optimize_model(str(path), "bert", heads, width, opt_level=0).model
+    if all(each.domain != "com.microsoft" for each in optimized.opset_import):
+        optimized.opset_import.add(domain="com.microsoft", version=1)
+    return optimized
+
+
+def xenova():
+    """MiniLM as Xenova quantized it for Transformers.js."""
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
 
 
 def quantize(model, source, form, path):
@@ -95,7 +131,10 @@ class _Calibration(quantization.CalibrationDataReader):
 
 
 def samples(model):
-    """Inputs of one sample each: paragraphs of Python's language reference, or noise images."""
+    """Inputs for one call each: paragraphs of Python's language reference, or noise."""
+    if model == "mlp":
+        pairs = np.random.default_rng(0).standard_normal((16, 2, 32, 128), np.float32)
+        return [{"x": x, "context": context} for x, context in pairs]
     if model == "vit":
         images = np.random.default_rng(0).uniform(-1, 1, (8, 1, 3, 224, 224))
         return [{"pixel_values": image.astype(np.float32)} for image in images]
@@ -141,6 +180,24 @@ def _export(model, attention, path):
         opset_version=17,
         dynamo=False,
     )
+
+
+def _write_mlp(path):
+    """Two inputs, two residual blocks and two outputs, with random weights."""
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 17]>
+    mlp (float[rows, 128] x, float[rows, 128] context)
+        => (float[rows, 128] state, float[rows, 128] gate) {
+        p0 = MatMul(x, w0)       a0 = Add(p0, b0)   h0 = Relu(a0)
+        p1 = MatMul(h0, w1)      a1 = Add(p1, b1)   first = Add(a1, x)
+        p2 = MatMul(context, w2) a2 = Add(p2, b2)   mixed = Add(a2, first)
+        p3 = MatMul(mixed, w3)   a3 = Add(p3, b3)   h3 = Tanh(a3)
+        p4 = MatMul(h3, w4)      a4 = Add(p4, b4)   state = Add(a4, mixed)
+        p5 = MatMul(state, w5)   a5 = Add(p5, b5)   gate = Sigmoid(a5)
+    }""")
+    for at, values in enumerate(np.random.default_rng(1).normal(0, 0.1, (6, 129, 128))):
+        for name, part in ((f"w{at}", values[1:]), (f"b{at}", values[0])):
+            model.graph.initializer.append(numpy_helper.from_array(np.float32(part), name))
+    onnx.save(model, path)
 
 
 def _prune(source, sparsity, block, path):
