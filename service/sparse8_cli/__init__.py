@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from sparse8_cli import compress, files, remote
+from sparse8_cli import bench, compress, files, remote
 from sparse8_cli.terminal import printable, warn
 from sparse8_cli.wording import explain
 
@@ -58,10 +58,11 @@ app = _new_app()
 app.command()(_advised(compress.compress))
 app.command()(_advised(files.inspect))
 app.command()(_advised(files.convert))
+app.command()(_advised(bench.bench))
 _add_deferred("infer", "Run a model's file, or a served model, on a data file.")
 # A server's messages are for its clients.
 _add_deferred("serve", "Serve models over HTTP.", advised=False)
-app.command()(remote.upload)
+_add_deferred("upload", "Store a file on the server as the next version of a model.")
 app.command("list")(remote.list_models)
 app.command()(remote.download)
 app.command()(remote.delete)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sparse8_cli.terminal import AsJson, counted, print_json
+from sparse8_cli.timing_flags import Shapes, Sizes, Threads, shapes_of, sizes_of
 
 Layers = Annotated[
     list[str] | None,
@@ -24,21 +25,35 @@ def inspect(
     ] = None,
     layer: Layers = None,
     plot: Annotated[bool, typer.Option("--plot", help="Draw where the blocks are.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each step of a call on random inputs.")
+    ] = False,
+    shape: Shapes = None,
+    dim: Sizes = None,
+    threads: Threads = 1,
     as_json: AsJson = False,
 ) -> None:
-    """List a file's layers: shapes, blocks, sparsity and quantization."""
+    """List a file's layers, and the products of a network that stay on ONNX Runtime."""
     from sparse8_cli import block_maps, images, inspection, listing, paths
 
     if image and not plot:
         raise typer.BadParameter("inspect reads one file; a second names the image of --plot")
     if plot and as_json and not image:
         raise typer.BadParameter("with --json, --plot needs an image to draw to")
+    if (shape or dim or threads > 1) and not profile:
+        raise typer.BadParameter("--shape, --dim and --threads are for --profile")
+    shapes, sizes = shapes_of(shape), sizes_of(dim)
     if image:
         images.check(image)
         paths.check_output(image, file)
     found = inspection.examine(file, layer)
     if plot and not found.states:
         raise typer.TyperException("--plot draws int8 layers, and these weights are floats")
+    if profile:
+        from sparse8_cli import profiling
+
+        timed = profiling.measure(file, layer, layer or list(found.states), shapes, sizes, threads)
+        found.report["profile"] = timed
     if image:
         block_maps.save_maps(found.states, image)
     if as_json:
@@ -46,11 +61,13 @@ def inspect(
     listing.print_listing(found.report)
     if plot and not image:
         block_maps.print_maps(found.states)
+    if profile:
+        profiling.print_profile(timed)
 
 
 def convert(
     source: Annotated[Path, typer.Argument(metavar="IN", help="Any file that inspect reads.")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors, .json or .qcir.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="Such as a .safetensors or .onnx.")],
     layer: Layers = None,
 ) -> None:
     """Write a file's model in the format that OUT's extension names."""

@@ -1,15 +1,19 @@
 """What `sparse8 inspect` finds in a file, as the plain values that `--json` prints."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from sparse8 import formats
 from sparse8.errors import FormatError, Sparse8Error, shown
 from sparse8.formats import DEFAULT_LIMITS, Contents
-from sparse8.spec import LayerState
+from sparse8.spec import BOUND_FIELDS, LayerState
+
+if TYPE_CHECKING:
+    from sparse8.spec.network import NetworkState, TensorSpec
 
 
 class Found(NamedTuple):
@@ -25,7 +29,7 @@ def examine(path: Path, names: Sequence[str] | None) -> Found:
     except FormatError:
         return _checkpoint(path, names)
     try:
-        contents = formats.scan(path.read_bytes(), format)
+        contents = formats.scan(path.read_bytes(), format, folder=path.parent)
     except FormatError as refusal:
         if "sparse8 compress" not in str(refusal):
             raise
@@ -33,7 +37,34 @@ def examine(path: Path, names: Sequence[str] | None) -> Found:
             return _checkpoint(path, names)
         except FormatError:
             raise refusal from None
-    return _layers(contents, names)
+    if names or not contents.network:
+        return _layers(contents, names)
+    try:
+        return _network(contents.network())
+    except FormatError as refusal:
+        # Some of its layers may still run alone.
+        return _layers(replace(contents, obstacle=str(refusal)), names)
+
+
+def _network(network: "NetworkState") -> Found:
+    first_uses = {use.layer: use.parameters for use in reversed(network.uses)}
+    layers = [_layer(name, state) | first_uses[name] for name, state in network.layers.items()]
+    for layer in layers:
+        layer["dynamic"] = None if layer["input_scale"] else network.dynamic
+    report = {
+        "kind": "network",
+        "inputs": list(map(_port, network.inputs)),
+        "outputs": list(map(_port, network.outputs)),
+        "layers": layers,
+        "left_out": network.left_out,
+    }
+    return Found(report, network.layers)
+
+
+def _port(spec: "TensorSpec") -> dict[str, Any]:
+    port = {"name": spec.name, "dtype": spec.dtype.name, "shape": spec.shape}
+    free = [spec.dimension(axis) for axis, size in enumerate(spec.shape or ()) if size is None]
+    return port | {"free_dimensions": free}
 
 
 def _layers(contents: Contents, names: Sequence[str] | None) -> Found:
@@ -76,6 +107,7 @@ def _layer(name: str, state: LayerState) -> dict[str, Any]:
         "per_tensor": state.per_tensor,
         "symmetric": not state.weight_zero_points.any(),
         "bias": state.bias is not None,
+        "bounded": any(getattr(state, field) is not None for field in BOUND_FIELDS),
         **state.defaults._asdict(),
     }
 

@@ -1,43 +1,15 @@
-"""The commands that manage the models on a server: upload, list, download and delete."""
+"""The commands that manage the models on a server: list, download and delete."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from sparse8_cli.connection import ApiKey, Url, Version, connect
-from sparse8_cli.files import Layers
-from sparse8_cli.terminal import AsJson, print_json, print_table, say, size, warn
-from sparse8_cli.wording import in_flags
+from sparse8_cli.terminal import AsJson, print_json, print_table, say, size
 
 Name = Annotated[str, Argument(help="The model's name on the server.")]
-
-
-def upload(
-    name: Name,
-    file: Annotated[Path, Argument(help="A .safetensors, .json, .pt, .onnx or .qcir file.")],
-    layer: Layers = None,
-    format: Annotated[
-        Literal["safetensors", "json", "pytorch", "onnx", "qcir"] | None,
-        Option(help="The file's format, if its extension doesn't say."),
-    ] = None,
-    url: Url = None,
-    api_key: ApiKey = None,
-    as_json: AsJson = False,
-) -> None:
-    """Store a file on the server as the next version of a model."""
-    with connect(url, api_key) as client:
-        answer = client.upload(name, file, format=format, layers=layer)
-    for warning in answer.get("warnings", ()):
-        warn(in_flags(warning))
-    if as_json:
-        return print_json(answer)
-    say(f"{name} is at version {answer['version']}")
-    for stored in answer["layers"]:
-        shape = f"{stored['out_features']} x {stored['in_features']}"
-        then = "" if stored.get("activation") in (None, "none") else f", {stored['activation']}"
-        say(f"  {shape}, {stored['sparsity']:.1%} sparse, {size(stored['bytes'])}{then}")
 
 
 def list_models(url: Url = None, api_key: ApiKey = None, as_json: AsJson = False) -> None:
@@ -58,7 +30,7 @@ def download(
     output: Annotated[
         Path | None,
         Option(
-            "--output", "-o", help="A .safetensors, .json or .qcir. By default, NAME.safetensors."
+            "--output", "-o", help="Its extension names the format. By default, NAME.safetensors."
         ),
     ] = None,
     version: Version = None,

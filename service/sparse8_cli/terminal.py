@@ -76,5 +76,9 @@ def size(count: int) -> str:
     return decimal(count)
 
 
+def duration(seconds: float) -> str:
+    return f"{1000 * seconds:,.{3 if seconds < 1e-3 else 2}f} ms"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -29,7 +29,7 @@ def test_the_table(cli):
         "0 6 x 12 2x4 66.7% per tensor dynamic float -"
     ]
     assert lines(cli("inspect mlp.onnx --layer fc0"))[2:] == [
-        "fc0 16 x 16 1x4 0.0% per channel, asymmetric 0.02732, 143 0.0431, 0 bias, relu"
+        "fc0 16 x 16 1x4 0.0% per channel, asymmetric 0.02732, 143 0.0431, 0 bias, relu, clip"
     ]
 
 
@@ -39,9 +39,10 @@ def test_names_stay_text_and_a_layer_that_cannot_run_is_explained(cli):
     first.name, second.name = "[red]\x1b[2J", "turned\n"
     second.attribute.append(onnx.helper.make_attribute("transA", 1))
     onnx.save(model, "mlp.onnx")
-    row, refusal = lines(cli("inspect mlp.onnx"))[2:4]
+    _, _, row, *_, reason, name = lines(cli("inspect mlp.onnx"))
     assert row.startswith(r"[red]\x1b[2J 16 x 16")
-    assert refusal.startswith(r"Can't run layer 'turned\n': transA is 1")
+    assert reason.startswith("On ONNX Runtime, because transA is 1")
+    assert name == r"turned\n"
 
 
 def test_the_plot_shows_where_the_blocks_are(cli):

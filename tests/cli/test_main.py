@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import pytest
 
-COMMANDS = "serve compress inspect convert upload infer list download delete"
+COMMANDS = "serve compress inspect convert bench upload infer list download delete"
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS.split()])
@@ -15,8 +15,8 @@ def test_help_loads_nothing_heavy(command):
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"numba", "fastapi", "httpx", "onnx"}
-    # These two make their flags from tables: the call's parameters, and the settings.
-    assert command == "infer" or "numpy" not in loaded
+    # These make their flags from tables: the call's parameters, the formats and the settings.
+    assert command in ("infer", "upload") or "numpy" not in loaded
     assert command == "serve" or "pydantic_settings" not in loaded
 
 

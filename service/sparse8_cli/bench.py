@@ -1,0 +1,43 @@
+"""`sparse8 bench`."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from sparse8_cli.terminal import AsJson, duration, print_json, print_table, say
+from sparse8_cli.timing_flags import Shapes, Sizes, Threads, described, shapes_of, sizes_of
+
+
+def bench(
+    file: Annotated[Path, Argument(help="A chain or a network.")],
+    shape: Shapes = None,
+    dim: Sizes = None,
+    threads: Threads = 1,
+    seconds: Annotated[float, Option(min=0, help="How long to go on timing.")] = 3.0,
+    as_json: AsJson = False,
+) -> None:
+    """Time a model beside ONNX Runtime, on random inputs."""
+    shapes, sizes = shapes_of(shape), sizes_of(dim)
+    if not math.isfinite(seconds):
+        raise BadParameter(f"{seconds} is not a number of seconds", param_hint="--seconds")
+    from sparse8 import runtime
+
+    found = runtime.compare(file, shapes, sizes, threads, seconds)
+    speedup = found.onnxruntime / found.ours
+    if as_json:
+        return print_json(
+            {
+                "shapes": found.shapes,
+                "threads": threads,
+                "cpu_path": runtime.cpu_path(),
+                "seconds": {"sparse8": found.ours, "onnxruntime": found.onnxruntime},
+                "speedup": speedup,
+                "difference": found.difference if math.isfinite(found.difference) else None,
+            }
+        )
+    say(f"{described(found.shapes, threads)} ({runtime.cpu_path()})")
+    rows = [("sparse8", duration(found.ours)), ("ONNX Runtime", duration(found.onnxruntime))]
+    print_table(("engine", "median call"), rows, justify="right")
+    say(f"sparse8 is {speedup:.2f}x as fast. The outputs differ by {found.difference:.2%}.")
