@@ -40,6 +40,8 @@ def as_array(value: Any) -> NDArray[Any]:
         # NumPy has no bfloat16, and float32 holds it exactly.
         value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).detach()
     array = np.asarray(value)
+    if array.dtype.name == "bfloat16":  # that of ml_dtypes, which JAX uses
+        return array.astype("<f4")
     return array.astype(array.dtype.newbyteorder("<"), copy=False)
 
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from uuid import uuid4
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,7 +11,9 @@ import sparse8
 from sparse8 import formats
 from sparse8.spec.state import PYTORCH_FIELDS
 from sparse8_client import AsyncClient, ClientError, ServerError, sources
+from tests.formats import graphs
 from tests.pruning.samples import activations, float_layer
+from tests.servers import running_server
 
 X = activations(6)
 PAIR = {"input_scale": np.float32(0.1), "input_zero_point": np.int64(3)}
@@ -38,8 +41,8 @@ def test_importing_it_loads_neither_numba_nor_the_library():
 
 def test_its_own_tables_agree_with_the_library():
     assert sources.PYTORCH_FIELDS == PYTORCH_FIELDS
-    assert set(sources.FORMATS.values()) == set(formats.READABLE)
-    assert {end: formats.format_of(f"a{end}") for end in sources.FORMATS} == sources.FORMATS
+    extensions = {end: row.name for row in formats.FORMATS.values() for end in row.extensions}
+    assert extensions == sources.FORMATS
 
 
 def test_every_kind_of_source_uploads_the_same_content(client, name, layer, tmp_path):
@@ -84,6 +87,36 @@ def test_named_inputs_get_named_outputs(client, name, layer):
     answer = client.infer(name, {"input": X}, outputs=["output"], dynamic="row")
     assert list(answer) == ["output"]
     np.testing.assert_array_equal(answer["output"], layer(X, dynamic="row"), strict=True)
+
+
+def test_a_network_goes_up_whole_and_answers_by_name(client):
+    model, feed = graphs.residual_mlp()
+    network = sparse8.Network(graphs.read(model))
+    name = client.upload(f"client-{uuid4().hex}", network)["name"]
+    np.testing.assert_equal(client.infer(name, feed), network(feed))
+
+
+def test_a_network_with_one_input_takes_a_bare_array(client):
+    g = graphs.Builder()
+    network = sparse8.Network(
+        graphs.read(g.model(g.Tanh(g.qdq_product(g.paired(g.input(), 0.1, 9)))))
+    )
+    name, x = client.upload(f"client-{uuid4().hex}", network)["name"], graphs.samples()
+    np.testing.assert_array_equal(client.infer(name, x), network(x), strict=True)
+
+
+def test_bfloat16_is_sent_as_float32(client, name, layer):
+    x = X.astype(ml_dtypes.bfloat16)
+    np.testing.assert_array_equal(client.infer(name, x), layer(x.astype(np.float32)))
+
+
+def test_the_key_comes_from_the_variable_unless_one_is_given(connect, monkeypatch):
+    monkeypatch.setenv("SPARSE8_API_KEY", "secret\n")
+    with running_server("--api-key", "secret") as server:
+        assert connect(server.url).models() == []
+        with pytest.raises(ServerError) as refusal:
+            connect(server.url, "").models()
+    assert refusal.value.status == 401
 
 
 def test_versions(client, name, layer):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from sparse8 import Sparse8Error, formats
+from sparse8 import Sparse8Error, Sparse8Warning, formats
 from tests.formats import graphs
 from tests.formats.graphs import MICROSOFT, WIDTH, Builder, read
 
@@ -143,7 +143,9 @@ def test_a_layer_with_only_its_weight_quantized_is_not_coarsened_by_another_row(
     x = graphs.samples()
     x[0] *= 1000
     model = g.model(g.qdq_product(g.input()))
-    found, expected = graphs.by_sparse8(read(model), x)[0], graphs.by_onnx_runtime(model, x)[0]
+    with pytest.warns(Sparse8Warning, match="quantizes only its weight"):
+        states = read(model)
+    found, expected = graphs.by_sparse8(states, x)[0], graphs.by_onnx_runtime(model, x)[0]
     np.testing.assert_allclose(found[1:], expected[1:], atol=0.03)
 
 

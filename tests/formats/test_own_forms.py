@@ -1,5 +1,7 @@
 """JSON and safetensors, and what every format that we write must keep."""
 
+import json
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -84,3 +86,13 @@ def test_the_released_safetensors_form_opens_here_and_in_the_reference_reader():
 def test_another_safetensors_file_is_explained(data, message):
     with pytest.raises(Sparse8Error, match=message):
         formats.read(data, "safetensors")
+
+
+def test_tensors_that_overlap_are_refused_though_their_sizes_add_up():
+    spans = {"a": [0, 8], "b": [4, 12]}
+    entries = {
+        name: {"dtype": "U8", "shape": [8], "data_offsets": at} for name, at in spans.items()
+    }
+    header = json.dumps(entries).encode()
+    with pytest.raises(Sparse8Error, match="'a' and 'b' overlap"):
+        formats.read(len(header).to_bytes(8, "little") + header + bytes(16), "safetensors")

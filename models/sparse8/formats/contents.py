@@ -35,6 +35,8 @@ class Entry:
     """
     unseen: str | None = None
     """Why the file can't show what runs around this layer; None if it shows that."""
+    caveat: str | None = None
+    """How the layer differs from the file's, beyond the file's own rounding."""
 
     @classmethod
     def of_fields(cls, fields: Any) -> "Entry":
@@ -80,8 +82,10 @@ class Contents:
             total += states[-1].weight_values.nbytes
             limits.check("max_inflated_bytes", total, "the size of the layers' weights")
         check_chain(states)
+        names = [self._split(pick)[0] for pick in picks]
+        if name := next((name for name in names if self.entries[name].caveat), None):
+            warn(f"layer {shown(name)}: {self.entries[name].caveat}")
         if reason := self.unseen(picks):
-            names = [self._split(pick)[0] for pick in picks]
             warn(unseen_warning(reason, names, [state.activation for state in states]))
         return states
 

@@ -13,6 +13,10 @@ from sparse8.spec.state import LayerState
 
 _GLUE = ("recode", "identity", "enter")
 _LONGEST_TAIL = 64
+_ROUNDS_FLOATS = (
+    "the file quantizes only its weight, and sparse8 rounds each row of its input to 8 bits too; "
+    "check the accuracy on your own data"
+)
 
 
 class Graph:
@@ -55,6 +59,7 @@ class Graph:
                     step.shape,
                     partial(self._decode, step, may_bend=False),
                     partial(self._decode_before, step),
+                    caveat=_ROUNDS_FLOATS if step.expects_floats else None,
                 )
                 for name, step in self.layers.items()
             }
@@ -63,7 +68,9 @@ class Graph:
         return Contents(
             {
                 names[step]: Entry(
-                    step.shape, partial(self._decode, step, may_bend=True, ahead=ahead)
+                    step.shape,
+                    partial(self._decode, step, may_bend=True, ahead=ahead),
+                    caveat=_ROUNDS_FLOATS if step.expects_floats and not ahead else None,
                 )
                 for step, ahead in chain.items()
             }

@@ -43,6 +43,8 @@ class Operator:
     """The state's fields that say how a layer with no input pair chooses one."""
     inexact: str | None = None
     """Why a network can't take it: in a chain, types, ranks and small roundings may change."""
+    expects_floats: bool = False
+    """Whether the graph multiplies an input that it has not quantized."""
 
     @property
     def bends(self) -> bool:

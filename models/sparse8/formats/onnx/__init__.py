@@ -18,6 +18,7 @@ from sparse8.formats.onnx.constants import Constants
 from sparse8.formats.onnx.extraction import extract
 from sparse8.formats.onnx.lowering import lower
 from sparse8.formats.onnx.nodes import in_running_order
+from sparse8.formats.onnx.unfusing import expose_layers
 from sparse8.formats.weights import pair_fields
 from sparse8.spec.network import NetworkState
 from sparse8.spec.state import LayerState
@@ -27,6 +28,7 @@ def scan(data: bytes, limits: Limits, folder: Path | None = None) -> Contents:
     model = document.parse(data, limits)
     objection = vetting.objection(model) if limits.untrusted else None
     model = document.flattened(model, limits)
+    expose_layers(model)
     nodes = in_running_order(model.graph.node)
     constants = Constants(model.graph, nodes, limits, folder)
     # Older exporters list the weights among the inputs.

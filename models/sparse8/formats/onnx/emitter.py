@@ -8,6 +8,7 @@ from onnx import GraphProto, helper, numpy_helper
 
 from sparse8.errors import FormatError
 from sparse8.formats.onnx import formulas
+from sparse8.formats.onnx.nodes import unused_name
 from sparse8.spec.activations import ACTIVATIONS, NONE
 from sparse8.spec.calls import LayerCall
 from sparse8.spec.parameters import ONNX_RULE, Pair, zero_point_shift
@@ -15,7 +16,7 @@ from sparse8.spec.state import WEIGHT_OFFSET, LayerState
 from sparse8.spec.values import Array
 
 #: The opset from which each reduction takes its axes as an input.
-_AXES_AS_INPUT = {"ReduceSum": 13, "ReduceMin": 18, "ReduceMax": 18}
+_AXES_AS_INPUT = {"ReduceSum": 13, "ReduceMin": 18, "ReduceMax": 18, "ReduceMean": 18}
 
 
 class Emitter:
@@ -26,10 +27,7 @@ class Emitter:
         self._numbers: dict[float, str] = {}
 
     def fresh(self, name: str) -> str:
-        while name in self._taken:
-            name += f"_{len(self._taken)}"
-        self._taken.add(name)
-        return name
+        return unused_name(name, self._taken)
 
     def constant(self, name: str, array: Any) -> str:
         name = self.fresh(name)

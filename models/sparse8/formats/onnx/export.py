@@ -4,14 +4,14 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import orjson
-from onnx import ModelProto, TensorProto, helper, version_converter
+from onnx import ModelProto, NodeProto, TensorProto, defs, helper, version_converter
 
 from sparse8.errors import FormatError, LimitError, shown
 from sparse8.formats.onnx.emitter import Emitter
-from sparse8.formats.onnx.nodes import STANDARD_DOMAINS, every_node, nested, standard_opset
+from sparse8.formats.onnx.nodes import STANDARD_DOMAINS, names_in, nested, standard_opset
 from sparse8.formats.onnx.standard_forms import not_standard, standardize
 from sparse8.spec.calls import resolve
-from sparse8.spec.network import DOMAIN, NetworkState, subgraphs
+from sparse8.spec.network import DOMAIN, NetworkState
 from sparse8.spec.state import LayerState
 
 #: A chain's graph is its float call, which ignores the last pair. This metadata keeps that pair.
@@ -57,7 +57,7 @@ def of_network(network: NetworkState) -> ModelProto:
     for part in ("input", "output", "initializer", "value_info"):
         getattr(new, part).extend(getattr(old, part))
 
-    emitter, uses = Emitter(new, opset, _names_in(source)), iter(network.uses)
+    emitter, uses = Emitter(new, opset, names_in(source)), iter(network.uses)
     for node in old.node:
         if node.domain == DOMAIN:
             use = next(uses)
@@ -66,13 +66,20 @@ def of_network(network: NetworkState) -> ModelProto:
             if not call.input_pair:
                 call = use.call(state, dynamic=network.dynamic)
             emitter.layer(use.layer, state, call, use.input, use.output)
-        elif node.domain not in _KEPT_DOMAINS:
+        elif not _is_standard(node, opset):
             standardize(node, emitter, opset)
-        elif inner := next((x for x in nested([node]) if x.domain not in _KEPT_DOMAINS), None):
+        elif inner := next((x for x in nested([node]) if not _is_standard(x, opset)), None):
             raise not_standard(inner)
         else:
             new.node.append(node)
     return model
+
+
+def _is_standard(node: NodeProto, opset: int) -> bool:
+    """ONNX Runtime puts a few of its own operators in the standard domain."""
+    if node.domain in STANDARD_DOMAINS:
+        return defs.has(node.op_type, min(opset, defs.onnx_opset_version()))
+    return node.domain in _KEPT_DOMAINS
 
 
 def _check_size(states: Collection[LayerState], other_bytes: int) -> None:
@@ -97,11 +104,3 @@ def _in_a_late_enough_opset(model: ModelProto) -> ModelProto:
             f"the layers need opset {_LEAST_OPSET}, and the network's opset "
             f"{standard_opset(model)} can't be raised: {shown(str(cause))}"
         ) from None
-
-
-def _names_in(model: ModelProto) -> set[str]:
-    nodes = list(every_node(model))
-    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
-    names = {item.name for graph in graphs for item in (*graph.input, *graph.initializer)}
-    names.update(node.name for node in nodes if node.domain != DOMAIN)
-    return names | {name for node in nodes for name in node.output}

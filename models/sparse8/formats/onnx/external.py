@@ -39,9 +39,14 @@ def with_data(tensor: TensorProto, folder: Path | None) -> TensorProto:
     return whole
 
 
+def _homes(folder: Path) -> list[Path]:
+    """In Hugging Face's cache, a snapshot's files are links to the blobs of its repository."""
+    return [folder, *(up.with_name("blobs") for up in folder.parents if up.name == "snapshots")]
+
+
 def _read(folder: Path, location: str, offset: int, length: int | None) -> bytes:
     path = (folder / location).resolve()
-    if not path.is_relative_to(folder.resolve()):
+    if not any(map(path.is_relative_to, _homes(folder.resolve()))):
         raise ValueError("it is outside the model's folder, or a link that leads out of it")
     size = path.stat().st_size
     if not path.is_file():

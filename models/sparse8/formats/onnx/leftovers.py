@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from onnx import NodeProto
 
 from sparse8.formats.onnx.constants import Constants
-from sparse8.formats.onnx.nodes import kind, nested, operands
+from sparse8.formats.onnx.nodes import STANDARD_DOMAINS, kind, nested, operands
 from sparse8.spec.network import subgraphs
 
 #: Where each product has its weight.
@@ -37,7 +37,9 @@ def left_out(
 
 
 def _is_product(node: NodeProto) -> bool:
-    return kind(node) in _WEIGHT_OPERAND and bool(node.output)
+    # The standard Attention has no weight.
+    is_bare = node.op_type == "Attention" and node.domain in STANDARD_DOMAINS
+    return kind(node) in _WEIGHT_OPERAND and bool(node.output) and not is_bare
 
 
 def _reason(node: NodeProto, constants: Constants) -> str:
@@ -48,7 +50,7 @@ def _reason(node: NodeProto, constants: Constants) -> str:
             return "its constant is the left operand; a layer's weight is the right one"
         return "it has no constant weight: both operands are computed"
     if kind(node) in ("Attention", "QAttention"):
-        return "it is a fused attention; export the model without that fusion"
+        return "it is inside a fused attention; export the model without that fusion"
     while between := constants.maker(weight, "Transpose", "Identity"):
         weight = operands(between, 1)[0]
     found = constants.type_of(weight)

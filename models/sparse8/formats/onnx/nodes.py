@@ -6,7 +6,7 @@ from typing import Any
 from onnx import ModelProto, NodeProto, TensorProto
 
 from sparse8.errors import FormatError, shown
-from sparse8.spec.network import names_read, subgraphs
+from sparse8.spec.network import DOMAIN, names_read, subgraphs
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 MICROSOFT_DOMAIN = "com.microsoft"
@@ -61,6 +61,23 @@ def every_tensor(model: ModelProto) -> Iterator[TensorProto]:
         sparse += (item.sparse_tensor, *item.sparse_tensors)
     for tensor in sparse:
         yield from (tensor.values, tensor.indices)
+
+
+def names_in(model: ModelProto) -> set[str]:
+    """Of tensors and of nodes, at any depth."""
+    nodes = list(every_node(model))
+    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+    names = {item.name for graph in graphs for item in (*graph.input, *graph.initializer)}
+    names.update(node.name for node in nodes if node.domain != DOMAIN)
+    return names | {name for node in nodes for name in node.output}
+
+
+def unused_name(name: str, taken: set[str]) -> str:
+    """`name`, or a longer one if that is taken. It is added to `taken`."""
+    while name in taken:
+        name += f"_{len(taken)}"
+    taken.add(name)
+    return name
 
 
 def _makers(nodes: Iterable[NodeProto]) -> dict[str, int]:

@@ -116,6 +116,7 @@ class Products:
             # Rows come nearest to the float product.
             layer.choice = {"dynamic": "row", **_AS_ONNX}
             layer.inexact = "its input is not quantized, only its weight"
+            layer.expects_floats = True
             return
         names = operands(decoder, 3)
         if x == layer.source and (chooser := self._chooser(*names)):

@@ -1,11 +1,11 @@
-"""ONNX Runtime's own operators, as its quantizer writes them, in standard ones."""
+"""ONNX Runtime's own operators, as its quantizer and optimizers write them, in standard ones."""
 
 from onnx import NodeProto, helper
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.onnx.emitter import Emitter
-from sparse8.formats.onnx.nodes import MICROSOFT_DOMAIN, attribute, label, operands
-from sparse8.spec.activations import GELU
+from sparse8.formats.onnx.fused_forms import FORMS
+from sparse8.formats.onnx.nodes import MICROSOFT_DOMAIN, attribute, kind, label, operands
 
 #: For `QLinear<operator>`: where its 8-bit operands are, each before its pair; and its last pair.
 _QUANTIZED = {
@@ -26,10 +26,10 @@ def standardize(node: NodeProto, emitter: Emitter, opset: int) -> None:
     is_other_opset = (attribute(node, "opset", "i", opset) < _SOFTMAX_OPSET) != (
         opset < _SOFTMAX_OPSET
     )
-    if len(node.output) != 1 or not node.input:
+    if not node.output or any(node.output[1:]) or not node.input:
         raise not_standard(node)
-    if operator == node.op_type == "Gelu":
-        emitter.activation(GELU, node.input[0], node.output[0])
+    if kind(node) in FORMS and (form := FORMS[kind(node)](node)):
+        emitter.formula(form[0], node.output[0], form[1])
     elif is_quantized and operator == "Concat":
         _through_floats(node, operator, tuple(range(2, len(node.input), 3)), 0, emitter)
     elif is_quantized and operator in _QUANTIZED and not is_other_opset:
