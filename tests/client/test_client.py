@@ -115,7 +115,7 @@ def test_the_key_comes_from_the_variable_unless_one_is_given(connect, monkeypatc
     with running_server("--api-key", "secret") as server:
         assert connect(server.url).models() == []
         with pytest.raises(ServerError) as refusal:
-            connect(server.url, "").models()
+            connect(server.url, api_key="").models()
     assert refusal.value.status == 401
 
 
