@@ -65,6 +65,7 @@ def test_convert(cli, format):
     [
         ("convert mlp.onnx out.pt", "json, safetensors, qcir"),
         ("convert mlp.onnx out.json --layer fc", "'fc0' [16, 16], 'fc1' [16, 16]"),
+        ("convert . out.json", "is a folder; name a model's file in it"),
         ("convert diagonal.json ./diagonal.json", "input"),
         ("inspect mlp.onnx --plot diagonal.json", ".png, .svg or .pdf"),
         ("inspect mlp.onnx diagonal.json", "--plot"),

@@ -50,9 +50,12 @@ def test_every_kind_of_source_uploads_the_same_content(client, name, layer, tmp_
     sparse8.save(layer, path)
     state = layer.to_state()
     twelve = tuple(state[field] for field in PYTORCH_FIELDS)
-    for source in path, str(path), sparse8.Model([layer]), state, twelve, (twelve, "class"):
+    for source in path, str(path), sparse8.Model([layer]), state:
         assert client.upload(name, source)["version"] == "1"
     assert client.upload(name, path.read_bytes(), format="safetensors")["version"] == "1"
+    # The tuple has no place for the layer's defaults.
+    for source in dict(zip(PYTORCH_FIELDS, twelve, strict=True)), twelve, (twelve, "class"):
+        assert client.upload(name, source)["version"] == "2"
 
 
 def test_narrow_indices_keep_their_width(client, name):

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sparse8.advice import advising as advising
-from sparse8.errors import FormatError, ParameterError
+from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.formats import json as json
 from sparse8.formats.atomic import write_atomically as write_atomically
 from sparse8.formats.checkpoints.folders import checkpoint_files as checkpoint_files
 from sparse8.formats.checkpoints.folders import read_checkpoint as read_checkpoint
+from sparse8.formats.contents import COMPRESS_HINT
 from sparse8.formats.contents import Contents as Contents
 from sparse8.formats.data import CsvOptions as CsvOptions
 from sparse8.formats.data import read_data as read_data
@@ -68,7 +69,12 @@ def read_file(
     path: str | PathLike[str], layers: Sequence[str] | None = None
 ) -> "list[LayerState] | NetworkState":
     """`read`, in the format that the extension names and with the files beside this one."""
-    format, file = format_of(path), Path(path)
+    file = Path(path)
+    if file.is_dir():
+        raise FormatError(
+            f"{shown(str(path))} is a folder; name a model's file in it, or {COMPRESS_HINT}"
+        )
+    format = format_of(path)
     return read(file.read_bytes(), format, layers, folder=file.parent)
 
 
