@@ -47,5 +47,18 @@ class OverloadedError(Sparse8Error):
     code = "overloaded"
 
 
+class StalledError(RequestError):
+    def __init__(self, moved: int, seconds: float) -> None:
+        super().__init__(f"the transfer all but stopped for {seconds:g} s, after {moved} bytes")
+
+
+class DisplacedError(OverloadedError):
+    def __init__(self, moved: int, pace: int) -> None:
+        super().__init__(
+            f"the server is busy, and this transfer fell behind {pace} bytes a second after "
+            f"{moved} bytes, so its room went to another request; try again shortly"
+        )
+
+
 class StoreError(Sparse8Error):
     code = "store_unavailable"

@@ -10,6 +10,7 @@ from sparse8 import formats
 from sparse8.spec.state import LayerState
 
 DATATYPES = {"UINT8": "u1", "INT8": "i1", "INT32": "i4", "FP16": "f2", "FP32": "f4", "FP64": "f8"}
+DATATYPES["INT64"] = "i8"
 JSON_LENGTH = "Inference-Header-Content-Length"
 
 
@@ -31,32 +32,49 @@ def upload(http, name, *states, format="safetensors"):
     return http.put(f"/v2/models/{name}", params={"format": format}, content=content)
 
 
-def request_of(x, binary=False, **parameters):
+def named_request(inputs, binary=False, parameters=None, **fields):
     """The arguments of `post` for one inference."""
-    datatype = next(name for name, code in DATATYPES.items() if x.dtype == code)
-    tensor = {"name": "input", "datatype": datatype, "shape": x.shape}
+    tensors = []
+    for name, x in inputs.items():
+        datatype = next(name for name, code in DATATYPES.items() if x.dtype == code)
+        sized = {"parameters": {"binary_data_size": x.nbytes}}
+        content = sized if binary else {"data": x.ravel().tolist()}
+        tensors.append({"name": name, "datatype": datatype, "shape": x.shape} | content)
+    parameters = ({"binary_data_output": True} if binary else {}) | (parameters or {})
+    text = json.dumps({"inputs": tensors, "parameters": parameters} | fields).encode()
     if not binary:
-        tensor["data"] = x.ravel().tolist()
-        return {"content": json.dumps({"inputs": [tensor], "parameters": parameters}).encode()}
-    tensor["parameters"] = {"binary_data_size": x.nbytes}
-    parameters = {"binary_data_output": True} | parameters
-    header = json.dumps({"inputs": [tensor], "parameters": parameters}).encode()
-    return {"content": header + x.tobytes(), "headers": {JSON_LENGTH: str(len(header))}}
+        return {"content": text}
+    tail = b"".join(x.tobytes() for x in inputs.values())
+    return {"content": text + tail, "headers": {JSON_LENGTH: str(len(text))}}
+
+
+def request_of(x, binary=False, **parameters):
+    return named_request({"input": x}, binary, parameters)
 
 
 def post(http, model, x, binary=False, **parameters):
     return http.post(f"/v2/models/{model}/infer", **request_of(x, binary, **parameters))
 
 
-def output_of(response):
+def named_outputs(response):
     assert response.status_code == 200, response.text
-    length = int(response.headers.get(JSON_LENGTH, len(response.content)))
-    (output,) = json.loads(response.content[:length])["outputs"]
-    dtype = DATATYPES[output["datatype"]]
-    if "data" in output:
-        return np.array(output["data"], dtype).reshape(output["shape"])
-    assert output["parameters"]["binary_data_size"] == len(response.content) - length
-    return np.frombuffer(response.content[length:], dtype).reshape(output["shape"])
+    at = int(response.headers.get(JSON_LENGTH, len(response.content)))
+    outputs = {}
+    for output in json.loads(response.content[:at])["outputs"]:
+        dtype = DATATYPES[output["datatype"]]
+        if "data" in output:
+            flat = np.array(output["data"], dtype)
+        else:
+            start, at = at, at + output["parameters"]["binary_data_size"]
+            flat = np.frombuffer(response.content[start:at], dtype)
+        outputs[output["name"]] = flat.reshape(output["shape"])
+    assert at == len(response.content)
+    return outputs
+
+
+def output_of(response):
+    (output,) = named_outputs(response).values()
+    return output
 
 
 def infer(http, model, x, binary=False, **parameters):

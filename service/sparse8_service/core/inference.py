@@ -1,22 +1,23 @@
 """One inference: check it against its model, count its memory, and run it."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sparse8.errors import LimitError, ParameterError, TensorError, shown
-from sparse8.runtime import Model, Network, NetworkPlan
+from sparse8.runtime import Model, Network, NetworkPlan, Plan
 from sparse8.spec import Array
-from sparse8_service.core.budget import Claim
+from sparse8_service.core.budget import SMALL_BYTES, Claim
 from sparse8_service.core.lanes import Departure
 from sparse8_service.core.results import Answer
 from sparse8_service.core.scheduler import Scheduler
 from sparse8_service.core.signature import DATATYPE_OF, DTYPES, INPUT, OUTPUT
+from sparse8_service.core.slices import SLICE_BYTES, rows_a_slice
 from sparse8_service.errors import RequestError
 from sparse8_service.process.executors import Executor
 from sparse8_service.process.settings import MiB, Settings
-from sparse8_service.registry.residency import Resident
+from sparse8_service.registry.residency import Residency, Resident
 
 #: The datatypes that a chain takes, and the seconds that one value's cast to float32 takes.
 _CAST_SECONDS = {"UINT8": 0.0, "INT8": 0.0, "FP16": 4e-9, "FP32": 0.0, "FP64": 2e-9}
@@ -39,11 +40,14 @@ class Question:
 
 
 class Inferences:
-    def __init__(self, settings: Settings, scheduler: Scheduler, codecs: Executor) -> None:
+    def __init__(
+        self, settings: Settings, scheduler: Scheduler, codecs: Executor, residency: Residency
+    ) -> None:
         self._max_output_bytes = int(settings.max_output_bytes)
         self._max_call_seconds = settings.max_call_seconds
         self._scheduler = scheduler
         self._codecs = codecs
+        self._residency = residency
 
     async def run(self, resident: Resident, question: Question, claim: Claim) -> Answer:
         """What the call takes is added to `claim`."""
@@ -51,42 +55,60 @@ class Inferences:
         resident.calls += 1
         try:
             if isinstance(model, Network):
-                outputs = await self._call_network(model, question, claim)
+                outputs = await self._call_network(resident, model, question, claim)
                 return Answer(resident.name, resident.version, outputs, {})
-            x, cast_seconds = _chain_input(model, question)
+            x = _chain_input(model, question)
             plan = model.plan(x.dtype, **question.parameters)
-            rows = x.size // model.in_features
-            sent = rows * model.out_features * plan.output_dtype.itemsize * question.growth
-            held = max(sent, rows * resident.hidden_features * 4)
-            if held > self._max_output_bytes:
-                raise self._too_large(f"the output for {rows} rows takes {held} bytes", "rows")
-            claim.take(held)
-            y = await self._scheduler.submit(model, x, plan, rows, cast_seconds, question.departure)
+            y = await self._submit_chain(resident, model, x, plan, question, claim)
             pairs = {OUTPUT: plan.output_pair} if plan.output_pair else {}
             return Answer(resident.name, resident.version, {OUTPUT: y}, pairs)
         finally:
-            resident.calls -= 1
+            self._residency.end_call(resident)
+
+    def _submit_chain(
+        self,
+        resident: Resident,
+        model: Model,
+        x: Array,
+        plan: Plan,
+        question: Question,
+        claim: Claim,
+    ) -> Awaitable[Array]:
+        rows = x.size // model.in_features
+        sent = rows * model.out_features * plan.output_dtype.itemsize * question.growth
+        largest = max(sent, rows * resident.hidden_features * 4)
+        if largest > self._max_output_bytes:
+            raise self._too_large(f"the output for {rows} rows takes {largest} bytes", "rows")
+        cast_seconds = _CHAIN_DTYPES[x.dtype] * x.size
+        bytes_a_row = resident.bytes_a_row + (4 * model.in_features if cast_seconds else 0)
+        working, step = rows * bytes_a_row, 0
+        if working > SLICE_BYTES and (step := rows_a_slice(model, plan, bytes_a_row)):
+            working = SLICE_BYTES
+        _take(resident, claim, sent + working)
+        return self._scheduler.submit(model, x, plan, rows, cast_seconds, question.departure, step)
 
     async def _call_network(
-        self, network: Network, question: Question, claim: Claim
+        self, resident: Resident, network: Network, question: Question, claim: Claim
     ) -> dict[str, Array]:
-        def take_outputs(size: int, taken: int) -> None:
-            if size > self._max_output_bytes:
-                raise self._too_large(f"the outputs take {size} bytes", "inputs")
-            claim.take(max(0, size - taken))
-
         if sum(x.nbytes for x in question.inputs.values()) <= _LOOP_BYTES:
             plan = _network_plan(network, question)
         else:
             plan = await self._codecs.submit(_network_plan, network, question)
         given = {id(x) for x in question.inputs.values()}
-        claim.take(sum(x.nbytes for x in plan.inputs.values() if id(x) not in given))
-        foreseen = _foreseen_bytes(network, plan) * question.growth
-        take_outputs(foreseen, 0)
+        cast = sum(x.nbytes for x in plan.inputs.values() if id(x) not in given)
+        foreseen = self._allowed(_foreseen_bytes(network, plan) * question.growth)
+        _take(resident, claim, cast + foreseen)
         seconds = self._max_call_seconds
         outputs = await self._scheduler.submit_network(network, plan, seconds, question.departure)
-        take_outputs(sum(y.nbytes for y in outputs.values()) * question.growth, foreseen)
+        found = self._allowed(sum(y.nbytes for y in outputs.values()) * question.growth)
+        if found > foreseen:
+            claim.take(found - foreseen)
         return outputs
+
+    def _allowed(self, output_bytes: int) -> int:
+        if output_bytes > self._max_output_bytes:
+            raise self._too_large(f"the outputs take {output_bytes} bytes", "inputs")
+        return output_bytes
 
     def _too_large(self, found: str, what: str) -> LimitError:
         return LimitError(
@@ -95,16 +117,23 @@ class Inferences:
         )
 
 
-def _chain_input(model: Model, question: Question) -> tuple[Array, float]:
-    """The one array, and the seconds that casting it will take."""
+def _take(resident: Resident, claim: Claim, size: int) -> None:
+    """Add the call's room to a claim that holds the request, in place of the guess at it."""
+    if claim.held > SMALL_BYTES:
+        resident.appetite = size / claim.held
+    claim.take(size)
+    if claim.promised:
+        claim.give_up_promise(claim.promised)
+
+
+def _chain_input(model: Model, question: Question) -> Array:
     inputs = question.inputs
     if len(inputs) != 1:
         raise TensorError(f"the inputs are {shown(list(inputs))}; the model takes [{INPUT!r}]")
     x = inputs.get(INPUT)
     if x is None:
         raise TensorError(f"inputs[0].name is {shown(*inputs)}; it must be {INPUT!r}")
-    seconds = _CHAIN_DTYPES.get(x.dtype)
-    if seconds is None:
+    if x.dtype not in _CHAIN_DTYPES:
         raise TensorError(
             f"inputs[0].datatype is {shown(DATATYPE_OF.get(x.dtype, x.dtype.name))}; "
             f"it must be one of {', '.join(_CAST_SECONDS)}"
@@ -116,7 +145,7 @@ def _chain_input(model: Model, question: Question) -> tuple[Array, float]:
         )
     if question.outputs:
         _check_outputs(question.outputs, [OUTPUT])
-    return x, seconds * x.size
+    return x
 
 
 def _check_outputs(wanted: Collection[str], known: list[str]) -> None:

@@ -29,6 +29,8 @@ class Call:
     extra_seconds: float
     departure: Departure | None
     answer: asyncio.Future[Any]
+    #: If not 0, the call runs alone, this many rows at a time.
+    rows_a_slice: int = 0
     queued_at: float = field(default_factory=perf_counter)
 
 

@@ -18,6 +18,7 @@ from sparse8.runtime import Model, Network, NetworkPlan, Plan
 from sparse8.spec import Array
 from sparse8_service.core.lanes import Call, Departure, Lanes, answer
 from sparse8_service.core.metrics import Metrics
+from sparse8_service.core.slices import execute_in_slices
 from sparse8_service.process.executors import Executor
 
 # The most kernel time that one turn of the event loop takes on.
@@ -43,10 +44,13 @@ class Scheduler:
         rows: int,
         cast_seconds: float = 0.0,
         departure: Departure | None = None,
+        rows_a_slice: int = 0,
     ) -> asyncio.Future[Array]:
         if not self._arrivals:
             self._loop.call_soon(self._dispatch)
-        call = Call(x, plan, rows, cast_seconds, departure, self._loop.create_future())
+        call = Call(
+            x, plan, rows, cast_seconds, departure, self._loop.create_future(), rows_a_slice
+        )
         self._arrivals.setdefault(model, []).append(call)
         return call.answer
 
@@ -84,10 +88,13 @@ def _execute(model: Model, calls: list[Call], metrics: Metrics) -> list[Array | 
     started = perf_counter()
     outcomes: list[Array | Exception]
     try:
-        if len(calls) == 1:
-            outcomes = [model.execute(calls[0].x, calls[0].plan)]
-        else:
+        first = calls[0]
+        if len(calls) > 1:
             outcomes = [*model.execute_merged([(call.x, call.plan) for call in calls])]
+        elif first.rows_a_slice:
+            outcomes = [execute_in_slices(model, first.x, first.plan, first.rows_a_slice)]
+        else:
+            outcomes = [model.execute(first.x, first.plan)]
     except Exception as error:
         outcomes = [error] * len(calls)
     metrics.compute_seconds.observe(perf_counter() - started)
@@ -104,7 +111,12 @@ class _ChainRunner:
 
     def take(self, backlog: deque[Call]) -> list[Call]:
         calls = [backlog.popleft()]
-        while backlog and _cost(self.model, [*calls, backlog[0]]) <= MERGED_SECONDS:
+        rows, extra_seconds = calls[0].rows, calls[0].extra_seconds
+        while backlog and not (calls[0].rows_a_slice or backlog[0].rows_a_slice):
+            rows += backlog[0].rows
+            extra_seconds += backlog[0].extra_seconds
+            if self.model.cost(rows) + extra_seconds > MERGED_SECONDS:
+                break
             calls.append(backlog.popleft())
         return calls
 

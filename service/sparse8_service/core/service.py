@@ -9,9 +9,10 @@ An inference takes three steps, so that a transport can refuse early and decode 
 """
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import orjson
 
@@ -26,6 +27,7 @@ from sparse8_service.core.metrics import Metrics
 from sparse8_service.core.scheduler import Scheduler
 from sparse8_service.core.signature import description_of, signature_of
 from sparse8_service.core.transfers import Transfers
+from sparse8_service.core.turns import Turns
 from sparse8_service.process.executors import Executors
 from sparse8_service.process.logs import log
 from sparse8_service.process.settings import Settings
@@ -52,7 +54,9 @@ class Service:
         self.metrics = Metrics(self._registry, self._queue)
         self._transfers = Transfers(settings, self.executors.conversions)
         scheduler = Scheduler(self.executors.calls, self.metrics)
-        self.infer = Inferences(settings, scheduler, self.executors.codecs).run
+        self.turns = Turns()
+        residency = self._registry.residency
+        self.infer = Inferences(settings, scheduler, self.executors.codecs, residency).run
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -64,16 +68,29 @@ class Service:
         if self.settings.example and not await self._registry.leases.live(example.NAME):
             converted = await self._transfers.to_stored(orjson.dumps(example.STATE), "json", None)
             await self._registry.publish(example.NAME, converted.stored)
-        renewals = asyncio.create_task(self._registry.leases.keep_fresh())
+        gc.freeze()  # or each full collection would stop the loop to walk the compiler's objects
+        chores = asyncio.gather(
+            self._registry.leases.keep_fresh(),
+            self._queue.keep_dropping_stalled(),
+            self._uploads.keep_dropping_stalled(),
+        )
         try:
             yield
         finally:
-            renewals.cancel()
+            chores.cancel()
+            with suppress(asyncio.CancelledError):
+                await chores
             self.executors.close()
 
     def admit(self) -> Claim:
         """A request's share of `max_queue_bytes`, to hold from its first byte to its last."""
         return Claim(self._queue)
+
+    def room_to_answer(self, name: str, request_bytes: int) -> int:
+        """A guess at what a large request's call will add to its claim, from the one before it."""
+        loaded = self._registry.residency.versions(name).values()
+        appetite = max((resident.appetite for resident in loaded), default=1.0)
+        return min(int(appetite * request_bytes), self.settings.max_output_bytes)
 
     async def model_to_call(self, name: str, version: int | None) -> Resident:
         """The given version, or the highest, loaded. This counts as a request to it."""
@@ -132,11 +149,13 @@ class Service:
         await self._registry.settle()
 
     @asynccontextmanager
-    async def download(self, name: str, version: int | None, format: str) -> AsyncIterator[bytes]:
+    async def download(
+        self, name: str, version: int | None, format: str
+    ) -> AsyncIterator[tuple[bytes, Claim]]:
         """The model as a file, which counts against the uploads until the block has sent it."""
         values.choice(format, "format", formats.WRITABLE, ParameterError)
         with Claim(self._uploads) as claim:
-            yield await self._export(name, version, format, claim)
+            yield await self._export(name, version, format, claim), claim
 
     async def _export(self, name: str, version: int | None, format: str, claim: Claim) -> bytes:
         version = await self._registry.resolve(name, version)

@@ -50,7 +50,7 @@ def create_app(settings: Settings) -> FastAPI:
 async def _no_route(request: Request, _: Exception) -> NoReturn:
     allowed = [
         method
-        for method in ("GET", "PUT", "POST", "DELETE")
+        for method in ("GET", "HEAD", "PUT", "POST", "DELETE")
         for route in request.app.routes
         if route.matches({**request.scope, "method": method})[0] is Match.FULL
     ]

@@ -8,43 +8,55 @@ from collections.abc import AsyncIterator, Sequence
 from starlette.types import Message, Receive
 
 from sparse8.errors import LimitError, shown
-from sparse8_service.core.budget import Claim
-from sparse8_service.errors import RequestError
+from sparse8_service.core.budget import SMALL_BYTES, Claim, Transfer
+from sparse8_service.errors import OverloadedError, RequestError
 from sparse8_service.http.access import Headers
+from sparse8_service.http.statuses import UnreadError
 from sparse8_service.process.settings import Settings
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
-# A client that stops halfway must not hold its claim for ever.
-STALL_SECONDS = 60
 _INFLATE_STEP = 2**18
+# A member costs as much time as this many bytes, even if it is empty.
+_MEMBER_BYTES = 2**10
+_GZIP_START = b"\x1f"
 
 
 async def read_body(
-    headers: Headers, receive: Receive, claim: Claim, settings: Settings, limits: Sequence[str]
+    headers: Headers,
+    receive: Receive,
+    claim: Claim,
+    settings: Settings,
+    limits: Sequence[str],
+    room_to_answer: int = 0,
 ) -> bytes:
     """`limits` names the settings that bound this kind of body, besides those that bound any."""
     declared = int(headers.get(b"content-length", 0))
     check_size(declared, settings, "max_body_bytes", *limits)
-    claim.check(declared)
     encoding = headers.get(b"content-encoding", b"identity").lower()
     if encoding != b"identity" and encoding not in WINDOW_BITS:
         raise RequestError(
             f"Content-Encoding is {shown(encoding.decode('latin-1'))}; it must be gzip or deflate"
         )
+    if declared > SMALL_BYTES:
+        try:
+            claim.expect(declared + room_to_answer)
+        except OverloadedError as error:
+            raise UnreadError(str(error), 0 if b"expect" in headers else declared) from None
 
-    first = await receive()
-    if encoding == b"identity" and declared and len(first.get("body", b"")) == declared:
-        claim.take(declared)
-        return bytes(first["body"])
+    with Transfer(claim) as transfer:
+        first = await receive()
+        if encoding == b"identity" and declared and len(first.get("body", b"")) == declared:
+            claim.take(declared)
+            return bytes(first["body"])
 
-    chunks = _received(first, receive, settings, limits)
-    if encoding != b"identity":
-        chunks = _inflated(chunks, encoding, settings, limits)
-    body = io.BytesIO()  # unlike a join, it needs no second copy at the end
-    async for chunk in chunks:
-        claim.take(len(chunk))
-        body.write(chunk)
-    return body.getvalue()
+        chunks = _received(first, receive, transfer, settings, limits)
+        if encoding != b"identity":
+            chunks = _inflated(chunks, encoding, settings, limits)
+        body = io.BytesIO()  # unlike a join, it needs no second copy at the end
+        async for chunk in chunks:
+            claim.take(len(chunk))
+            body.write(chunk)
+        return body.getvalue()
 
 
 def check_size(size: int, settings: Settings, *limits: str) -> None:
@@ -58,44 +70,48 @@ def check_size(size: int, settings: Settings, *limits: str) -> None:
 
 
 async def _received(
-    message: Message, receive: Receive, settings: Settings, limits: Sequence[str]
+    message: Message,
+    receive: Receive,
+    transfer: Transfer,
+    settings: Settings,
+    limits: Sequence[str],
 ) -> AsyncIterator[bytes]:
-    size = 0
     while message["type"] == "http.request":
         chunk = message.get("body", b"")
-        size += len(chunk)
-        check_size(size, settings, "max_body_bytes", *limits)
+        transfer.count(len(chunk))
+        check_size(transfer.moved, settings, "max_body_bytes", *limits)
         yield chunk
         if not message.get("more_body"):
             return
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                message = await receive()
-        except TimeoutError:
-            break
-    raise RequestError(f"the body stopped after {size} bytes, before its end")
+        message = await receive()
+    raise RequestError(f"the body stopped after {transfer.moved} bytes, before its end")
 
 
 async def _inflated(
     chunks: AsyncIterator[bytes], encoding: bytes, settings: Settings, limits: Sequence[str]
 ) -> AsyncIterator[bytes]:
+    """A gzip body may be several members, one after another."""
     inflater = zlib.decompressobj(WINDOW_BITS[encoding])
     invalid = f"Content-Encoding is {encoding.decode()}, but the body is not valid"
-    size = 0
+    size = work = 0
     async for chunk in chunks:
-        while True:
+        piece = b""
+        while chunk or (len(piece) == _INFLATE_STEP and not inflater.eof):
+            if inflater.eof:
+                if encoding != b"gzip" or not chunk.startswith(_GZIP_START):
+                    raise RequestError(f"{invalid}: bytes follow the end of the stream")
+                inflater = zlib.decompressobj(WINDOW_BITS[encoding])
             try:
                 piece = inflater.decompress(chunk, _INFLATE_STEP)
             except zlib.error as error:
                 raise RequestError(f"{invalid}: {error}") from None
-            if inflater.unused_data:
-                raise RequestError(f"{invalid}: bytes follow the end of the stream")
             size += len(piece)
             check_size(size, settings, "max_inflated_bytes", *limits)
             yield piece
-            if len(piece) < _INFLATE_STEP:
-                break
-            chunk = inflater.unconsumed_tail
-            await asyncio.sleep(0)
+            chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            work += len(piece) + _MEMBER_BYTES
+            if work >= _INFLATE_STEP:
+                work = 0
+                await asyncio.sleep(0)
     if not inflater.eof:
         raise RequestError(f"{invalid}: it is truncated")

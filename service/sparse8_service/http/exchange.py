@@ -1,11 +1,14 @@
 """The inference route. It is the hot path, so it reads raw headers and writes raw bytes."""
 
+import asyncio
 import zlib
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sparse8.errors import shown
+from sparse8.spec import Array
+from sparse8_service.core.budget import SMALL_BYTES
 from sparse8_service.core.inference import Question
 from sparse8_service.core.lanes import unless_abandoned
 from sparse8_service.core.service import Service
@@ -14,7 +17,7 @@ from sparse8_service.errors import RequestError
 from sparse8_service.http.access import Headers
 from sparse8_service.http.body import WINDOW_BITS, check_size, read_body
 from sparse8_service.http.dependencies import check_query
-from sparse8_service.http.protocol.decode import decode, decode_raw
+from sparse8_service.http.protocol.decode import Envelope, decode, decode_raw
 from sparse8_service.http.protocol.encode import Pieces, encode
 from sparse8_service.http.sending import BINARY, JSON, send_answer
 from sparse8_service.process.child import parses_quickly, run_in_child
@@ -22,9 +25,11 @@ from sparse8_service.process.settings import MiB
 
 JSON_LENGTH = b"inference-header-content-length"
 _LIMITS = "max_json_bytes", "max_infer_json_bytes"
-# Bodies up to these sizes take a few milliseconds at most, and are handled on the event loop.
-LOOP_BYTES = MiB
-LOOP_JSON_BYTES = MiB // 4
+# Decoding or encoding up to these sizes takes well under a millisecond, and is done at once.
+QUICK_BYTES, QUICK_JSON_BYTES = MiB, 2**14
+# Up to this, JSON is decoded on the event loop when its turn comes, at about this cost.
+LOOP_JSON_BYTES, _SECONDS_A_JSON_BYTE = MiB, 1e-8
+Decoded = tuple[Envelope, dict[str, Array]]
 
 
 class Exchange(Response):
@@ -39,51 +44,71 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, headers = self._service, self._request_headers
-        given = headers.get(JSON_LENGTH)
+        settings, given = service.settings, headers.get(JSON_LENGTH)
+        self._receive = receive
         if scope["query_string"]:
             check_query(scope)
+        declared = int(headers.get(b"content-length", 0))
+        room = service.room_to_answer(self._model[0], declared) if declared > SMALL_BYTES else 0
         with service.admit() as claim:
-            body = await read_body(
-                headers, receive, claim, service.settings, () if given else _LIMITS
-            )
+            limits = () if given else _LIMITS
+            body = await read_body(headers, receive, claim, settings, limits, room)
             json_length = len(body) if given is None else _json_length(given, body)
-            check_size(json_length, service.settings, *_LIMITS)
+            check_size(json_length, settings, *_LIMITS)
             resident = await service.model_to_call(*self._model)
 
-            async def departure() -> None:
-                while (await receive())["type"] != "http.disconnect":
-                    pass
-
-            encoded = body, json_length, service.settings.max_json_depth
             if given and not json_length:
                 envelope, inputs = decode_raw(body, signature_of(resident)[0])
-            elif len(body) <= LOOP_BYTES and json_length <= LOOP_JSON_BYTES:
-                envelope, inputs = decode(*encoded)
+            elif len(body) <= QUICK_BYTES and json_length <= QUICK_JSON_BYTES:
+                envelope, inputs = decode(body, json_length, settings.max_json_depth)
             else:
-                if parses_quickly(body, json_length):
-                    job = service.executors.codecs.submit(decode, *encoded)
-                else:
-                    job = service.executors.children.submit(run_in_child, decode, *encoded)
-                envelope, inputs = await unless_abandoned(job, departure)
-                del job
-            del body, encoded
+                envelope, inputs = await self._decode_large(body, json_length)
+            del body
 
             growth = envelope.growth
-            question = Question(inputs, envelope.parameters, envelope.outputs, growth, departure)
+            question = Question(
+                inputs, envelope.parameters, envelope.outputs, growth, self._departure
+            )
             answer = await service.infer(resident, question, claim)
-            if growth == 1 or answer.nbytes * growth <= LOOP_BYTES:
-                pieces, length = encode(answer, envelope)
+            del resident, inputs, question
+            text, tail = encode(answer, envelope)
+            if growth == 1 or answer.nbytes <= QUICK_JSON_BYTES:
+                pieces = list(text)
             else:
-                pieces, length = await service.executors.codecs.submit(encode, answer, envelope)
-            del resident, inputs, question, answer  # a slow client must keep only the pieces
+                pieces = await service.turns.collect(text)
+            del answer, text  # a slow client must keep only the pieces
 
-            described = [JSON] if length is None else [BINARY, (JSON_LENGTH, b"%d" % length)]
+            described = [BINARY, (JSON_LENGTH, b"%d" % sum(map(len, pieces)))] if tail else [JSON]
+            pieces += tail
             # Most clients offer a list of encodings unasked, and compressing outlasts the call.
             encoding = headers.get(b"accept-encoding", b"")
             if encoding in WINDOW_BITS:
                 pieces = await service.executors.codecs.submit(_compressed, pieces, encoding)
                 described.append((b"content-encoding", encoding))
-            await send_answer(described, pieces, send)
+            await send_answer(described, pieces, send, claim)
+
+    async def _departure(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def _decode_large(self, body: bytes, json_length: int) -> Decoded:
+        executors, turns = self._service.executors, self._service.turns
+        encoded = body, json_length, self._service.settings.max_json_depth
+
+        async def decode_in_turn() -> Decoded:
+            async with turns.turn(json_length * _SECONDS_A_JSON_BYTE):
+                if len(body) <= LOOP_JSON_BYTES:
+                    return decode(*encoded)
+                return await executors.codecs.submit(decode, *encoded)
+
+        job: asyncio.Future[Decoded]
+        if json_length <= QUICK_JSON_BYTES:  # at most a copy, which needs no interpreter
+            job = executors.codecs.submit(decode, *encoded)
+        elif json_length > LOOP_JSON_BYTES // 4 and not parses_quickly(body, json_length):
+            job = executors.children.submit(run_in_child, decode, *encoded)
+        else:
+            job = asyncio.ensure_future(decode_in_turn())
+        return await unless_abandoned(job, self._departure)
 
 
 def _compressed(pieces: Pieces, encoding: bytes) -> Pieces:

@@ -13,7 +13,8 @@ from sparse8_service.core.service import Service
 from sparse8_service.errors import InternalError
 from sparse8_service.http.access import Access
 from sparse8_service.http.exchange import Exchange
-from sparse8_service.http.statuses import error_response
+from sparse8_service.http.refusals import Refusals
+from sparse8_service.http.statuses import UnreadError, error_response
 from sparse8_service.process.logs import log, logger
 from sparse8_service.process.settings import Settings
 
@@ -26,6 +27,7 @@ class Middleware:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._access = Access(settings)
+        self._refusals = Refusals()
         self._id_template = secrets.token_hex(4).encode() + b"-%d"
         self._numbers = itertools.count(1)
 
@@ -68,7 +70,9 @@ class Middleware:
             )
         if error is not None:
             service.metrics.errors.labels(error.code).inc()
-            if not status:
+            if isinstance(error, UnreadError):
+                await self._refusals.send(error_response(error), error.unread, send_with_id)
+            elif not status:
                 await error_response(error)(scope, receive, send_with_id)
 
         route = "infer" if inference else getattr(scope.get("route"), "name", "other")

@@ -27,7 +27,11 @@ router = APIRouter(tags=["models"], responses=openapi.errors(400, 401, 403, 404,
 
 
 def _route(
-    method: str, suffix: str = "", document: dict[str, Any] | None = None, **options: Any
+    method: str,
+    suffix: str = "",
+    document: dict[str, Any] | None = None,
+    is_probe: bool = False,
+    **options: Any,
 ) -> Callable[[Endpoint], Endpoint]:
     """Serve a route both for a model's highest version and for a given one."""
 
@@ -42,6 +46,8 @@ def _route(
                 response_model_exclude_none=True,
                 **options,
             )
+            if is_probe:
+                router.head(path + suffix, include_in_schema=False)(endpoint)
         return endpoint
 
     return register
@@ -91,7 +97,7 @@ async def metadata(service: Running, target: Target) -> results.ModelMetadata:
     return await service.metadata(target.name, target.version)
 
 
-@_route("GET", "/ready")
+@_route("GET", "/ready", is_probe=True)
 async def model_ready(service: Running, target: Target) -> schemas.ModelReady:
     """Loads the model if it is not in memory."""
     await service.load(target.name, target.version)

@@ -1,14 +1,13 @@
 """Answers that may be large."""
 
 import asyncio
-from contextlib import suppress
 from itertools import chain
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from sparse8_service.core.budget import Claim, Transfer
 from sparse8_service.core.service import Service
-from sparse8_service.http.body import STALL_SECONDS
 from sparse8_service.http.protocol.encode import Pieces
 from sparse8_service.process.settings import MiB
 
@@ -16,20 +15,23 @@ JSON = b"content-type", b"application/json"
 BINARY = b"content-type", b"application/octet-stream"
 
 
-async def send_answer(headers: list[tuple[bytes, bytes]], pieces: Pieces, send: Send) -> None:
-    """Keep pace with the client, or a slow one would leave its whole answer in a buffer."""
+async def send_answer(
+    headers: list[tuple[bytes, bytes]], pieces: Pieces, send: Send, claim: Claim
+) -> None:
+    """Keep pace with the client, or a slow one would leave its whole answer in a buffer.
+
+    If the transfer is ended, the answer stays unfinished and the server closes the connection.
+    """
     size = sum(map(len, pieces))
     headers.append((b"content-length", b"%d" % size))
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    if size <= MiB:
-        return await send({"type": "http.response.body", "body": b"".join(pieces)})
-    parts = (piece[at : at + MiB] for piece in pieces for at in range(0, len(piece), MiB))
-    with suppress(TimeoutError):  # the server closes a connection whose answer is unfinished
+    with Transfer(claim) as transfer:
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if size <= MiB:
+            return await send({"type": "http.response.body", "body": b"".join(pieces)})
+        parts = (piece[at : at + MiB] for piece in pieces for at in range(0, len(piece), MiB))
         for part in chain(parts, [b""]):
-            async with asyncio.timeout(STALL_SECONDS):
-                await send(
-                    {"type": "http.response.body", "body": bytes(part), "more_body": bool(part)}
-                )
+            await send({"type": "http.response.body", "body": bytes(part), "more_body": bool(part)})
+            transfer.count(len(part))
             await asyncio.sleep(0)  # a fast client never makes `send` wait
 
 
@@ -44,5 +46,5 @@ class Download(Response):
         self._format = format
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._service.download(*self._model, self._format) as data:
-            await send_answer([JSON if self._format == "json" else BINARY], [data], send)
+        async with self._service.download(*self._model, self._format) as (data, claim):
+            await send_answer([JSON if self._format == "json" else BINARY], [data], send, claim)

@@ -21,11 +21,13 @@ _NO_KEY: dict[str, Any] = {"security": [{}]}
 _INDEX_REQUEST_BYTES = 4096
 
 
+@router.head("/v2/health/live", include_in_schema=False)
 @router.get("/v2/health/live", openapi_extra=_NO_KEY)
 async def live() -> schemas.Live:
     return schemas.Live()
 
 
+@router.head("/v2/health/ready", include_in_schema=False)
 @router.get("/v2/health/ready", openapi_extra=_NO_KEY)
 async def ready() -> schemas.Ready:
     """The server listens only once its kernels are compiled, and stays ready without its store."""

@@ -5,6 +5,7 @@ import json
 from starlette.responses import Response
 
 from sparse8.errors import Sparse8Error, shown
+from sparse8_service.errors import DisplacedError, OverloadedError, StalledError
 
 #: By error code. Any other is bad input, 400.
 _STATUSES = {
@@ -36,8 +37,18 @@ class MethodError(Sparse8Error):
         self.headers = {"Allow": ", ".join(allowed)}
 
 
+class UnreadError(OverloadedError):
+    """A refusal from the headers alone. The client will still send `unread` bytes."""
+
+    def __init__(self, message: str, unread: int) -> None:
+        super().__init__(message)
+        self.unread = unread
+
+
 def error_response(error: Sparse8Error) -> Response:
     status = _STATUSES.get(error.code, 400)
     body = json.dumps({"error": str(error), "code": error.code}, separators=(",", ":"))
-    headers = getattr(error, "headers", _ERROR_HEADERS.get(status))
+    headers = getattr(error, "headers", _ERROR_HEADERS.get(status, {}))
+    if isinstance(error, StalledError | DisplacedError):
+        headers = {**headers, "Connection": "close"}
     return Response(body, status, headers, "application/json")

@@ -31,7 +31,7 @@ class Executors:
         cores = max(2, usable_cores())
         #: Calls that are too long for the event loop, and nothing else: one for each lane.
         self.calls = [Executor(CALL_THREADS, "call") for _ in range(len(LANE_SECONDS) + 1)]
-        #: A transport's decoding, encoding and compressing of large tensors.
+        #: A transport's decoding and compressing of large tensors.
         self.codecs = Executor(cores + 2, "codec")
         #: Requests that a child process decodes. Each waits for seconds, and takes much memory.
         self.children = Executor(2, "child")

@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from time import monotonic
 
 from sparse8_service.errors import StoreError
@@ -19,16 +20,22 @@ from sparse8_service.registry.store.versions import Store
 
 # Not a setting: replicas of every release must agree on it.
 LEASE_SECONDS = 1.0
-# A name that has had no request for this long is renewed only this often.
-IDLE_SECONDS = 60.0
+# A lease is renewed ahead if it has had a request since its last renewal, or is among the names
+# used last. Once it has had no request for this long, it is renewed only this often.
+WARM_NAMES, IDLE_SECONDS = 16, 60.0
+# The most idle leases that are renewed in one round.
+IDLE_RENEWALS = 8
 # How long a request waits for a renewal before the store counts as unreachable.
 PATIENCE_SECONDS = 2.0
 
 
 @dataclass(slots=True)
 class _Lease:
+    name: str
     live: list[int]
     listed_at: float
+    #: Later than `listed_at` if the store has yet to answer, or failed to.
+    asked_at: float
     used_at: float
     unreachable: bool = False
 
@@ -45,6 +52,7 @@ class Leases:
         self._on_listing = on_listing
         self._leases: dict[str, _Lease] = {}
         self._asking: dict[str, tuple[float, asyncio.Task[list[int]]]] = {}
+        self._store_answered = False
 
     async def live(self, name: str, wanted: int | None = None) -> list[int]:
         """The live versions of `name`, lowest first. The store is asked if `wanted` is unknown."""
@@ -67,16 +75,34 @@ class Leases:
         """Renew leases before they run out, so that requests don't wait for the store."""
         while True:
             await asyncio.sleep(LEASE_SECONDS / 4)
-            now = monotonic()
-            for name, lease in list(self._leases.items()):
-                if name in self._asking:
-                    continue
-                busy = lease.unreachable or now - lease.used_at < IDLE_SECONDS
-                due = now - lease.listed_at > (LEASE_SECONDS / 3 if busy else IDLE_SECONDS)
-                if lease.live and due:
-                    self._ask(name, since=now)
-                elif not lease.live and now - lease.listed_at > IDLE_SECONDS:
-                    del self._leases[name]
+            self.renew_due(monotonic())
+
+    def renew_due(self, now: float) -> None:
+        """The work follows the requests, not the number of names."""
+        leases = sorted(self._leases.values(), key=attrgetter("used_at"), reverse=True)
+        due, idle, lost = [], [], []
+        for rank, lease in enumerate(leases):
+            age = now - lease.listed_at
+            if age <= LEASE_SECONDS / 3 or lease.name in self._asking:
+                continue
+            if not lease.live:
+                if age > IDLE_SECONDS:
+                    del self._leases[lease.name]
+                    self._on_listing(lease.name, [], now)  # a load may have outlasted the delete
+            elif lease.used_at > lease.asked_at or (
+                rank < WARM_NAMES and now - lease.used_at < IDLE_SECONDS
+            ):
+                due.append(lease)
+            elif lease.unreachable:
+                lost.append(lease)
+            elif age > IDLE_SECONDS:
+                idle.append(lease)
+        # A lost name serves without waiting for the store, so all are renewed once it answers.
+        (due if self._store_answered else idle).extend(lost)
+        self._store_answered = False
+        idle.sort(key=attrgetter("asked_at"))
+        for lease in due + idle[:IDLE_RENEWALS]:
+            self._ask(lease.name, since=now)
 
     def is_lost(self, name: str) -> bool:
         return name in self._leases and self._leases[name].unreachable
@@ -98,6 +124,8 @@ class Leases:
                 task.result()
 
         now = monotonic()
+        if name in self._leases:
+            self._leases[name].asked_at = now
         task = asyncio.create_task(self._list(name, now))
         task.add_done_callback(forget)
         self._asking[name] = now, task
@@ -111,8 +139,9 @@ class Leases:
             if name in self._leases and asked_at >= self._leases[name].listed_at:
                 self._lose(name, str(error))
             raise
+        self._store_answered = True
         if live:
-            self._leases.setdefault(name, _Lease(live, asked_at, asked_at))
+            self._leases.setdefault(name, _Lease(name, live, asked_at, asked_at, asked_at))
         lease = self._leases.get(name)
         if lease is None:
             return live

@@ -32,10 +32,10 @@ class Registry:
         self._store = store
         self._executors = executors
         self._loading: dict[tuple[str, int], asyncio.Task[Resident]] = {}
-        self._damaged: set[tuple[str, int]] = set()
+        self._damaged: dict[str, set[int]] = {}
         self._last_served: dict[str, int] = {}
         self.residency = Residency(max_memory)
-        self.leases = Leases(store, executors, self.residency.tidy)
+        self.leases = Leases(store, executors, self._tidy)
 
     async def get(self, name: str, version: int | None) -> Resident:
         """The given version, or the highest live one, loaded if need be."""
@@ -43,11 +43,11 @@ class Registry:
         resident = self.residency.versions(name).get(chosen)
         if resident is None:
             resident = await self._get_from_store(name, version, chosen)
-        resident.used_at = monotonic()
+        self.residency.use(resident)
         if version is None:
             self._last_served[name] = resident.version
         else:
-            resident.pinned_at = resident.used_at
+            resident.pinned_at = monotonic()
         return resident
 
     async def resolve(self, name: str, version: int | None) -> int:
@@ -63,7 +63,7 @@ class Registry:
             ModelEntry(
                 name=name,
                 version=str(version),
-                state="UNAVAILABLE" if (name, version) in self._damaged else "READY",
+                state="UNAVAILABLE" if version in self._damaged.get(name, ()) else "READY",
             )
             for name, listing in listings.items()
             for version in listing.live
@@ -129,15 +129,17 @@ class Registry:
             raise
 
     async def _load(self, name: str, version: int) -> Resident:
-        key = name, version
+        loads = self._executors.loads
         try:
-            resident = await self._executors.loads.submit(self._read_and_pack, name, version)
+            size = await loads.submit(self._store.size, name, version)
+            async with self.residency.room_to_load(size or 0):
+                resident = await loads.submit(self._read_and_pack, name, version)
+                self._keep(resident)
         except DamagedModelError:
-            self._damaged.add(key)
+            self._damaged.setdefault(name, set()).add(version)
             raise
         finally:
-            del self._loading[key]
-        self._keep(resident)
+            del self._loading[name, version]
         return resident
 
     def _read_and_pack(self, name: str, version: int) -> Resident:
@@ -151,8 +153,16 @@ class Registry:
             raise DamagedModelError.of(name, version, error) from None
 
     def _keep(self, resident: Resident) -> None:
-        self._damaged.discard((resident.name, resident.version))
+        self._damaged.get(resident.name, set()).discard(resident.version)
         self.residency.add(resident)
+
+    def _tidy(self, name: str, live: list[int], listed_at: float) -> None:
+        """Forget what a listing shows to be deleted."""
+        self.residency.tidy(name, live, listed_at)
+        if damaged := self._damaged.pop(name, set()).intersection(live):
+            self._damaged[name] = damaged
+        if not live:
+            self._last_served.pop(name, None)
 
 
 def check_name(name: str) -> None:

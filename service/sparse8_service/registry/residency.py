@@ -1,7 +1,10 @@
-"""The packed models that are in memory."""
+"""The packed models that are in memory, and room for those on their way in."""
 
+import asyncio
 import math
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -10,6 +13,12 @@ from sparse8_service.registry.summaries import LayerSummary
 
 # A replaced version stays for this long after a request that named it.
 PINNED_SECONDS = 60.0
+#: A file up to this size loads at once, whatever else is loading.
+SMALL_FILE_BYTES = 2**22
+# Over a file's size: the most that loading takes, and the least that the packed model does.
+_LOAD_PEAK, _LEAST_PACKED = 5, 0.5
+_POLL_SECONDS = 0.005
+_RECORD_BYTES = 24
 
 
 @dataclass(slots=True, eq=False)
@@ -19,14 +28,25 @@ class Resident:
     model: Model | Network
     layers: list[LayerSummary]
     loaded_at: float = field(default_factory=monotonic)
-    used_at: float = field(default_factory=monotonic)
     pinned_at: float = -math.inf
     requests: int = 0
     calls: int = 0  # in flight
-    hidden_features: int = field(init=False)  # the widest tensor between two layers
+    #: The room that the last large request needed for its call, over its own size.
+    appetite: float = 1.0
+    nbytes: int = field(init=False)
+    #: Of a chain: the widest tensor between two layers, and a row's most working memory.
+    hidden_features: int = field(init=False)
+    bytes_a_row: int = field(init=False)
 
     def __post_init__(self) -> None:
+        self.nbytes = self.model.nbytes
         self.hidden_features = max((layer.out_features for layer in self.layers[:-1]), default=0)
+        # A layer holds its input as floats and as bytes, a record of its pairs, and its output.
+        hidden = [layer.out_features for layer in self.layers[:-1]]
+        inputs = [self.layers[0].in_features, *(5 * features for features in hidden)]
+        self.bytes_a_row = _RECORD_BYTES + max(
+            size + 4 * features for size, features in zip(inputs, [*hidden, 0], strict=True)
+        )
 
 
 class Residency:
@@ -35,21 +55,53 @@ class Residency:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._names: dict[str, dict[int, Resident]] = {}
+        self._oldest_first: OrderedDict[Resident, None] = OrderedDict()
+        self._kept_bytes = self._loading_bytes = 0
+        #: Large models that were dropped, but that calls in flight still keep in memory.
+        self._lingering: set[Resident] = set()
+        self._door = asyncio.Lock()
 
     def __iter__(self) -> Iterator[Resident]:
-        return (resident for versions in self._names.values() for resident in versions.values())
+        return iter(self._oldest_first)
 
     def versions(self, name: str) -> dict[int, Resident]:
         return self._names.get(name) or {}
 
+    def use(self, resident: Resident) -> None:
+        if resident in self._oldest_first:
+            self._oldest_first.move_to_end(resident)
+
     def add(self, newcomer: Resident) -> None:
         """Keep `newcomer`, however large, and drop the least recently used to make room."""
+        if twin := self.versions(newcomer.name).get(newcomer.version):
+            self._drop(twin)
+        self._shrink_to(self._max_bytes - newcomer.nbytes)
         self._names.setdefault(newcomer.name, {})[newcomer.version] = newcomer
-        excess = sum(resident.model.nbytes for resident in self) - self._max_bytes
-        for resident in sorted(self, key=lambda resident: resident.used_at):
-            if excess > 0 and resident is not newcomer:
-                excess -= resident.model.nbytes
-                self._drop(resident)
+        self._oldest_first[newcomer] = None
+        self._kept_bytes += newcomer.nbytes
+
+    @asynccontextmanager
+    async def room_to_load(self, file_bytes: int) -> AsyncIterator[None]:
+        """Loads share what the limit leaves free. Past that they go one at a time.
+
+        Only the model's lasting size pushes others out. If its peak did, two models that fit
+        together would push each other out for ever.
+        """
+        peak = _LOAD_PEAK * file_bytes
+        if file_bytes > SMALL_FILE_BYTES:
+            async with self._door:
+                while self._loading_bytes and self._bytes() + peak > self._max_bytes:
+                    await asyncio.sleep(_POLL_SECONDS)
+                self._shrink_to(self._max_bytes - int(_LEAST_PACKED * file_bytes))
+                while self._lingering and self._bytes() + peak > self._max_bytes:
+                    await asyncio.sleep(_POLL_SECONDS)
+        else:
+            peak = 0
+        self._loading_bytes += peak
+        try:
+            yield
+        finally:
+            self._loading_bytes -= peak
 
     def tidy(self, name: str, live: list[int], listed_at: float) -> None:
         """Drop versions that are deleted, or replaced by one in memory and no longer asked for."""
@@ -61,7 +113,23 @@ class Residency:
             if deleted or (replaced and unpinned):
                 self._drop(resident)
 
+    def end_call(self, resident: Resident) -> None:
+        resident.calls -= 1
+        if self._lingering and not resident.calls:
+            self._lingering.discard(resident)
+
+    def _bytes(self) -> int:
+        lingering = sum(resident.nbytes for resident in self._lingering)
+        return self._kept_bytes + lingering + self._loading_bytes
+
+    def _shrink_to(self, size: int) -> None:
+        while self._oldest_first and self._kept_bytes > size:
+            self._drop(next(iter(self._oldest_first)))
+
     def _drop(self, resident: Resident) -> None:
-        del self._names[resident.name][resident.version]
+        del self._oldest_first[resident], self._names[resident.name][resident.version]
+        self._kept_bytes -= resident.nbytes
+        if resident.calls and resident.nbytes > SMALL_FILE_BYTES:
+            self._lingering.add(resident)
         if not self._names[resident.name]:
             del self._names[resident.name]

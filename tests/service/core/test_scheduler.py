@@ -7,6 +7,7 @@ import pytest
 from sparse8.errors import TensorError
 from sparse8.runtime import Model, SparseLinear
 from sparse8_service.core.scheduler import LOOP_SECONDS, MERGED_SECONDS, Scheduler
+from sparse8_service.process.executors import CALL_THREADS
 from tests.layers import PAIRS, assert_same, random_input, random_state
 
 
@@ -93,6 +94,23 @@ def test_a_long_call_holds_up_no_short_one_and_no_other_model(with_scheduler):
         assert not long.done()
         busy.may_finish.set()
         await long
+
+    with_scheduler(story)
+
+
+def test_a_middling_call_waits_behind_no_long_ones(with_scheduler):
+    async def story(scheduler):
+        busy, quick = [Echo(0.6) for _ in range(2 * CALL_THREADS)], Echo(2 * LOOP_SECONDS)
+        long = []
+        for model in busy:
+            model.may_finish.clear()
+            long += submit(scheduler, model, 1, 1)
+        await asyncio.gather(*submit(scheduler, quick, 1))
+        assert quick.calls == [("thread", [1])]
+        assert not any(call.done() for call in long)
+        for model in busy:
+            model.may_finish.set()
+        await asyncio.gather(*long)
 
     with_scheduler(story)
 

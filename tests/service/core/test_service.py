@@ -6,27 +6,11 @@ import pytest
 from sparse8 import formats
 from sparse8.errors import LimitError, TensorError
 from sparse8.runtime import SparseLinear
-from sparse8_service.core.inference import Question
 from sparse8_service.errors import RequestError, UnknownModelError
 from sparse8_service.registry.registry import Registry
 from tests.layers import PAIRS, assert_same, random_input, random_state
-from tests.service.calls import file_of, marked
-
-
-def upload(service, name, state):
-    data = file_of(state)
-
-    async def receive(claim):
-        claim.take(len(data))
-        return data
-
-    return service.upload(name, "safetensors", None, receive)
-
-
-async def infer(service, inputs, parameters, growth=1):
-    with service.admit() as claim:
-        resident = await service.model_to_call("m", None)
-        return await service.infer(resident, Question(inputs, parameters, growth=growth), claim)
+from tests.service.calls import marked
+from tests.service.core.calls import infer, upload
 
 
 def test_named_arrays_go_in_and_come_out(with_service):

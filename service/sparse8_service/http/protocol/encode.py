@@ -1,5 +1,7 @@
 """From an answer's arrays to a response's bytes."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 import orjson
 
@@ -10,16 +12,17 @@ from sparse8_service.core.signature import DATATYPE_OF
 from sparse8_service.http.protocol.decode import Envelope
 from sparse8_service.http.protocol.messages import InferenceResponse, Output, OutputParameters
 
-Pieces = list[bytes | memoryview]
+Piece = bytes | memoryview
+Pieces = list[Piece]
 
-# Between two pieces another thread can take the interpreter.
-_PIECE = 2**18
+# The values that are written at a time: a millisecond or two of floats.
+_PIECE = 2**15
 # Each uint8 as four characters, "  7,", so that one lookup writes a tensor's text.
 _UINT8_TEXT = np.array([f"{value:3}," for value in range(256)], "S4").view(np.uint32)
 
 
-def encode(answer: Answer, envelope: Envelope) -> tuple[Pieces, int | None]:
-    """The body's pieces, and the length of its JSON if binary tensors follow that."""
+def encode(answer: Answer, envelope: Envelope) -> tuple[Iterable[Piece], Pieces]:
+    """The body's JSON, which is written as it is iterated, and the binary tensors after it."""
     outputs: list[Output] = []
     tail: Pieces = []
     for name, y in answer.outputs.items():
@@ -40,31 +43,31 @@ def encode(answer: Answer, envelope: Envelope) -> tuple[Pieces, int | None]:
     if envelope.id is not None:
         response = {"id": envelope.id, **response}
     if len(tail) == len(outputs):
-        header = orjson.dumps(response)
-        return [header, *tail], len(header)
-    text = _with_data(response, answer)
-    return text + tail, sum(map(len, text)) if tail else None
+        return [orjson.dumps(response)], tail
+    return _with_data(response, answer), tail
 
 
-def _with_data(response: InferenceResponse, answer: Answer) -> Pieces:
-    pieces: Pieces = [orjson.dumps({**response, "outputs": []}).removesuffix(b"]}")]
+def _with_data(response: InferenceResponse, answer: Answer) -> Iterator[Piece]:
+    before = orjson.dumps({**response, "outputs": []}).removesuffix(b"]}")
     for output in response["outputs"]:
         described = orjson.dumps(output)
         if "binary_data_size" in output.get("parameters", ()):
-            pieces += described, b","
+            yield before + described
         else:
-            data = _text(answer.outputs[output["name"]].ravel(), output["name"])
-            pieces += described[:-1], b',"data":[', *data, b"]}", b","
-    pieces[-1] = b"]}"
-    return pieces
+            yield before + described[:-1] + b',"data":['
+            yield from _text(answer.outputs[output["name"]].ravel(), output["name"])
+            yield b"]}"
+        before = b","
+    yield b"]}"
 
 
-def _text(flat: Array, name: str) -> Pieces:
-    pieces: Pieces = []
+def _text(flat: Array, name: str) -> Iterator[Piece]:
     for start in range(0, flat.size, _PIECE):
+        if start:
+            yield b","
         piece = flat[start : start + _PIECE]
         if piece.dtype == np.uint8 and flat.size >= 1024:  # people read the short ones
-            pieces += _UINT8_TEXT.take(piece, mode="wrap").view(np.uint8).data[:-1], b","
+            yield _UINT8_TEXT.take(piece, mode="wrap").view(np.uint8).data[:-1]
             continue
         text = orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)
         if b"n" in text:  # null, which is what orjson makes of these
@@ -72,5 +75,4 @@ def _text(flat: Array, name: str) -> Pieces:
                 f"the output {shown(name)} holds {piece[~np.isfinite(piece)][0]}, "
                 "which JSON cannot carry; ask for it in binary"
             )
-        pieces += memoryview(text)[1:-1], b","
-    return pieces[:-1]
+        yield memoryview(text)[1:-1]

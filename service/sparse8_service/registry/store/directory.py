@@ -48,6 +48,11 @@ class Directory:
                 times[key] = (self._models / key).stat().st_mtime
         return times
 
+    def size(self, key: str) -> int | None:
+        with _failing("read"), self._maybe_absent():
+            return (self._models / key).stat().st_size
+        return None
+
     def read(self, key: str) -> bytes | None:
         with _failing("read"), self._maybe_absent():
             return (self._models / key).read_bytes()

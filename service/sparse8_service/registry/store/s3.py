@@ -38,6 +38,11 @@ class Bucket:
             listed = self._listings.list(folder).collect()
         return {found["path"]: found["last_modified"].timestamp() for found in listed}
 
+    def size(self, key: str) -> int | None:
+        with _failing("read"), _maybe_absent():
+            return self._listings.head(key)["size"]
+        return None
+
     def read(self, key: str) -> bytes | None:
         with _failing("read"), _maybe_absent():
             # Unlike one large copy, a join of bytes lets other threads run.
@@ -45,9 +50,7 @@ class Bucket:
         return None
 
     def holds(self, key: str, data: bytes) -> bool:
-        with _failing("read"), _maybe_absent():
-            return self._listings.head(key)["size"] == len(data) and self.read(key) == data
-        return False
+        return self.size(key) == len(data) and self.read(key) == data
 
     def create(self, key: str, data: bytes) -> bool:
         with _failing("written"):

@@ -43,6 +43,9 @@ class Files(Protocol):
     def written_at(self, folder: str) -> dict[str, float]:
         """When each key in the folder was written, in seconds on the store's own clock."""
 
+    def size(self, key: str) -> int | None:
+        """The file's length, or None if it is absent."""
+
     def read(self, key: str) -> bytes | None:
         """The file, or None if it is absent."""
 
@@ -98,6 +101,9 @@ class Store:
         for match in filter(None, map(_KEY.fullmatch, self._files.keys(None))):
             keys[_name(match["folder"])].append(match[0])
         return {name: Listing.of(keys[name]) for name in sorted(keys)}
+
+    def size(self, name: str, version: int) -> int | None:
+        return self._files.size(_key(name, version))
 
     def read(self, name: str, version: int) -> bytes | None:
         return self._files.read(_key(name, version))
