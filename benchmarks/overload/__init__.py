@@ -1,0 +1,1 @@
+"""What a server keeps up under too many clients and too many models."""
