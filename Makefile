@@ -7,7 +7,7 @@ DEPLOY := .venv-deploy/bin
 PROGRAMS := .cache/programs
 
 .PHONY: run test lint test-peers test-emulated test-install test-container test-cluster \
-	bench bench-models bench-http bench-accuracy lock
+	bench bench-models bench-http bench-overload bench-accuracy lock
 
 run: .venv/ready
 	$(BASE)/sparse8 serve --example
@@ -46,6 +46,9 @@ bench-models: .venv-peers/ready
 
 bench-http: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.http
+
+bench-overload: .venv-dev/ready
+	$(DEV)/python -m benchmarks.overload
 
 bench-accuracy: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.accuracy

@@ -3,6 +3,7 @@
 from sparse8.kernels import ISA, warm_up
 from sparse8.kernels.threads import set_num_threads, usable_cores
 from sparse8.runtime.comparison import Comparison, compare, sample_inputs
+from sparse8.runtime.heap import trim_heap
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.model import Model
 from sparse8.runtime.network.engine import Network, NetworkPlan, StepTime
@@ -20,6 +21,7 @@ __all__ = [
     "cpu_path",
     "sample_inputs",
     "set_num_threads",
+    "trim_heap",
     "usable_cores",
     "warm_up",
 ]

@@ -32,7 +32,7 @@ from sparse8_service.process.executors import Executors
 from sparse8_service.process.logs import log
 from sparse8_service.process.settings import Settings
 from sparse8_service.registry.registry import Registry, check_name
-from sparse8_service.registry.residency import Resident
+from sparse8_service.registry.residency import SMALL_FILE_BYTES, Resident
 from sparse8_service.registry.store.versions import Store
 from sparse8_service.registry.summaries import ModelEntry
 
@@ -138,7 +138,10 @@ class Service:
             converted = await self._transfers.to_stored(await receive(claim), format, layers)
             published, resident = await self._registry.publish(name, converted.stored)
             uploaded = results.Uploaded(**description_of(resident), warnings=converted.warnings)
+            is_large = len(converted.stored) > SMALL_FILE_BYTES
             del converted, resident
+            if is_large:
+                await self.executors.writes.submit(runtime.trim_heap)
         if not published.only_ever:
             await self._registry.settle()
         return uploaded, published.created

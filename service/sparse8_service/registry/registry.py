@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from sparse8 import formats
 from sparse8.errors import LimitError, Sparse8Error, shown
-from sparse8.runtime import Model, Network, SparseLinear
+from sparse8.runtime import Model, Network, SparseLinear, trim_heap
 from sparse8.spec import LayerState
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
 from sparse8_service.process.executors import Executors
 from sparse8_service.registry import conversion
 from sparse8_service.registry.leases import LEASE_SECONDS, Leases
-from sparse8_service.registry.residency import Residency, Resident
+from sparse8_service.registry.residency import SMALL_FILE_BYTES, Residency, Resident
 from sparse8_service.registry.store.versions import NAME_PATTERN, Published, Store
 from sparse8_service.registry.summaries import LayerSummary, ModelEntry
 
@@ -131,10 +131,12 @@ class Registry:
     async def _load(self, name: str, version: int) -> Resident:
         loads = self._executors.loads
         try:
-            size = await loads.submit(self._store.size, name, version)
-            async with self.residency.room_to_load(size or 0):
+            size = await loads.submit(self._store.size, name, version) or 0
+            async with self.residency.room_to_load(size):
                 resident = await loads.submit(self._read_and_pack, name, version)
                 self._keep(resident)
+                if size > SMALL_FILE_BYTES:
+                    await loads.submit(trim_heap)
         except DamagedModelError:
             self._damaged.setdefault(name, set()).add(version)
             raise

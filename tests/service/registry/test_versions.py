@@ -12,7 +12,8 @@ def test_an_upload_describes_its_layers(http, name):
     answer = response.json()
     assert answer["layers"][0].pop("bytes") >= 48
     layer = {"out_features": 6, "in_features": 8, "block": [2, 2], "sparsity": 0}
-    assert answer == {"name": name, "version": "1", "layers": [layer]}
+    assert answer.items() >= {"name": name, "version": "1", "layers": [layer]}.items()
+    assert (answer["kind"], answer["warnings"]) == ("chain", [])
 
 
 def test_equal_content_in_any_format_makes_no_new_version(http, name):
