@@ -9,13 +9,13 @@ import pytest
 
 from sparse8.kernels import packed, records
 from sparse8.kernels.layouts import LAYOUTS, groups
-from sparse8.kernels.records import INT32, UINT8
+from sparse8.kernels.records import FP32, INT32, UINT8
 from sparse8.spec.dense import state_from_dense
 from sparse8.spec.state import LayerState
 from tests import reference
 from tests.layers import assert_same, random_input, random_state
 
-ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130]
+ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 40, 63, 64, 65, 130]
 SHAPES = {
     "one_weight": (1, 1),
     "under_a_group": (3, 3),
@@ -44,10 +44,12 @@ def fenced(array):
 
 
 def check(state, layer, x, row_counts):
-    """As sums, and as bytes, for which a panel has an output stage of its own."""
+    """As sums, and as bytes and floats, for which a panel has output stages of its own."""
     sums = reference.call(state, x, **INPUT_PAIR, output_datatype="INT32")
     steps = reference.call(state, x, **INPUT_PAIR, **OUTPUT_PAIR)
-    for rows, (datatype, expected) in product(row_counts, [(INT32, sums), (UINT8, steps)]):
+    reals = reference.call(state, x, **INPUT_PAIR, output_datatype="FP32")
+    outputs = (INT32, sums), (UINT8, steps), (FP32, reals)
+    for rows, (datatype, expected) in product(row_counts, outputs):
         out = fenced(np.full_like(expected[:rows], 0x5A))
         call = fenced(x[:rows]), packed.FLIP_UINT8, QUANTIZATION, datatype, out, rows
         assert layer.multiply(*call) == records.OK

@@ -14,6 +14,7 @@ HERE = Path(__file__).parent
 RUNTIME_TESTS = ["call", "quantization", "csr", "golden"]
 SUITE = [
     HERE / "test_kernels.py",
+    HERE / "test_float_stages.py",
     HERE / "test_operators.py",
     *(HERE.parent / f"runtime/test_{n}.py" for n in RUNTIME_TESTS),
 ]

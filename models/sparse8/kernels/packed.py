@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from sparse8.kernels import driver, planner
+from sparse8.kernels.compiler.memory import aligned_copy
 from sparse8.kernels.cpu import ISA
 from sparse8.kernels.layouts import LAYOUTS
 from sparse8.kernels.layouts import groups as grouping
@@ -28,7 +29,8 @@ FLIP_UINT8, FLIP_INT8 = (0x80, 0) if ISA.signed_input else (0, 0x80)
 
 def _each_channel(given: Array | None, absent: float, channels: int) -> Array:
     """Padded by repeating the channels, so that the padding is as harmless as they are."""
-    return np.resize(np.asarray(absent if given is None else given, np.float32), channels)
+    values = np.asarray(absent if given is None else given, np.float32)
+    return aligned_copy(np.resize(values, channels))
 
 
 class PackedLayer:
@@ -45,9 +47,8 @@ class PackedLayer:
         self.biases = _each_channel(state.bias, 0, groups.channels)
         sums, negatives = grouping.channel_sums(groups)
         # What the CPU path's plain `dot` leaves out. A layout that does otherwise has its own.
-        self._corrections = (
-            128 * sums - negatives if ISA.saturates else 128 * sums * ISA.signed_input
-        )
+        lacking = 128 * sums - negatives if ISA.saturates else 128 * sums * ISA.signed_input
+        self._corrections = aligned_copy(lacking)
         has_output_bounds = state.output_min is not None or state.output_max is not None
         has_linear_bounds = state.linear_min is not None or state.linear_max is not None
         bounded_channels = groups.channels if has_linear_bounds else 0
@@ -56,7 +57,7 @@ class PackedLayer:
             "linear_max": _each_channel(state.linear_max, np.inf, bounded_channels),
             "scales": self.scales,
             "biases": self.biases,
-            "weight_sums": sums.copy(),
+            "weight_sums": aligned_copy(sums),
             **self._plan_passes(),
         }
         self._record = LayerRecord.new(

@@ -102,6 +102,12 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
     return np.ndarray(shape, dtype, memory, start)
 
 
+def aligned_copy(array: Array) -> Array:
+    copy = aligned_zeros(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def _unbox_pointer(pointer: Pointer, array: Value, c: Any) -> Any:
     # `data` follows the object header in NumPy's public `PyArrayObject`.
     field = cgutils.pointer_add(c.builder, array, object.__basicsize__)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Kernel, inlined
-from sparse8.kernels.compiler.memory import Ints, Longs, SignedBytes, local
+from sparse8.kernels.compiler.memory import Ints, Longs, SignedBytes, aligned_zeros, local
 from sparse8.kernels.cpu import ISA
 from sparse8.spec.values import Array
 
@@ -50,7 +50,7 @@ def lone_corrections(
     """
     if not ISA.saturates:
         return None
-    corrections = np.zeros(channels, np.int32)
+    corrections = aligned_zeros((channels,), np.int32)
     _add_corrections.call(
         weights, weights.shape[1], len(coupling.coupled), *pieces, *coupling, corrections
     )
@@ -59,7 +59,7 @@ def lone_corrections(
 
 def small_corrections(channels: int) -> Array | None:
     """The same, for a layout that never uses the sign trick."""
-    return np.zeros(channels, np.int32) if ISA.saturates else None
+    return aligned_zeros((channels,), np.int32) if ISA.saturates else None
 
 
 @inlined

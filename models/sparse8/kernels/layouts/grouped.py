@@ -27,13 +27,15 @@ from sparse8.kernels.layouts.runs import (
     column_at,
     steps_of,
 )
-from sparse8.kernels.records import GROUPED_STREAMS, GROUPED_TILE, LANES, SATURATES, STRIP
+from sparse8.kernels.records import GROUPED_STREAMS, GROUPED_TILE, LANES, MAX_TILE, SATURATES, STRIP
 from sparse8.kernels.stages import panel_output, panels, row_output
 from sparse8.spec.values import Array
 
 HEIGHTS = 1, 4
-#: The registers that hold sums.
-_TOTALS = GROUPED_STREAMS * GROUPED_TILE // LANES
+#: The registers that hold sums. Where there is room, a last tile may be one register wider.
+_TOTALS = GROUPED_STREAMS * (GROUPED_TILE // LANES + (not ISA.bound_by_loads))
+#: What it costs that tile that a chunk of its panel overfills the cache.
+_OVERFILLED = 1.08
 _GATHER_CYCLES = 0.6
 
 
@@ -52,7 +54,7 @@ class Grouped(RunLayout):
             shared_loads = ISA.shared_load_cycles * (1 - 1 / self.height) * tile / LANES
             step = streams * self.height * (dots - shared_loads)
             coupled = streams * self.height * (coupled_dots - shared_loads)
-            cycles = self._cycles(tile, step, coupled)
+            cycles = self._cycles(tile, step, coupled) * (_OVERFILLED if tile > GROUPED_TILE else 1)
             yield Offer(
                 tile, panels.by_group, multiply, panel_output.finish, cycles, self._corrections
             )
@@ -176,7 +178,7 @@ _ONE_ROW = {height: _one_row(height) for height in HEIGHTS}
 MULTIPLIES = {
     height: {
         tile: _grouped(tile, height)
-        for tile in range(LANES, GROUPED_TILE + 1, LANES)
+        for tile in range(LANES, MAX_TILE + 1, LANES)
         if _streams(height) * height * tile // LANES <= _TOTALS
     }
     for height in HEIGHTS

@@ -10,7 +10,7 @@ from sparse8.spec import activations
 from sparse8.spec.activations import ACTIVATIONS, GELU_TAIL
 
 CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
-RELU, GELU = CODES[activations.RELU], CODES[activations.GELU]
+NONE, RELU, GELU = CODES[activations.NONE], CODES[activations.RELU], CODES[activations.GELU]
 _CLIPPING = sum(1 << CODES[name] for name, each in ACTIVATIONS.items() if each.only_clips)
 
 

@@ -77,7 +77,7 @@ def _bounded(x: Any, layers: LayerRecord, channel: int, activation: int, unit: F
 
 
 @inlined
-def _cannot_overflow(layers: LayerRecord, quantization: RowQuantization) -> bool:
+def cannot_overflow(layers: LayerRecord, quantization: RowQuantization) -> bool:
     scale = np.float64(quantization[0].input_scale) * layers[0].greatest_scale
     return bool(scale * 2.0**31 + layers[0].greatest_bias < LARGEST_FLOAT / 2)
 
@@ -130,7 +130,7 @@ def finish(
     for row in range(rows):
         given = quantization + row * per_row
         source, start = sums + row * SUMS_PITCH, row * out_features + first
-        if is_plain and _cannot_overflow(layers, given):
+        if is_plain and cannot_overflow(layers, given):
             target = retyped(out, np.float32) + start
             _plain_floats(layers, source, corrections, first, count, given, target)
             continue
