@@ -23,6 +23,7 @@ class Server:
     store: str
     log_file: Path
     url: str = ""
+    grpc: str | None = None
 
     def output(self):
         """Everything that the server has printed and logged."""
@@ -72,12 +73,14 @@ def running_server(*flags, env=None, prefix=()):
             process = subprocess.Popen([*prefix, *COMMAND, *flags], env=env, stdout=log, stderr=log)
         server = Server(process, store, log_file)
 
-        def announced_url():
+        def announcement():
             assert process.poll() is None, f"the server ended:\n{server.output()}"
-            return next((each["url"] for each in server.events() if each["event"] == "ready"), None)
+            return next((each for each in server.events() if each["event"] == "ready"), None)
 
         try:
-            server.url = eventually(announced_url, 280).replace("0.0.0.0", "127.0.0.1")
+            ready = eventually(announcement, 280)
+            server.url = ready["url"].replace("0.0.0.0", "127.0.0.1")
+            server.grpc = ready.get("grpc")
             yield server
         finally:
             process.terminate()
@@ -90,6 +93,6 @@ def running_server(*flags, env=None, prefix=()):
 
 @pytest.fixture(scope="session")
 def server():
-    """One server with default settings for the whole session; use model names of your own."""
-    with running_server() as running:
+    """One server with gRPC, and otherwise the defaults, for the whole session; use names of your own."""
+    with running_server("--grpc-port=0") as running:
         yield running

@@ -9,26 +9,11 @@ from rich.console import Console
 from rich.panel import Panel
 from rich.text import Text
 
-from sparse8.spec import Array, LayerState
+from sparse8.spec import LayerState, density
 from sparse8_cli import images
 from sparse8_cli.terminal import printable
 
 _SHADES = np.array(list(" ░▒▓█"))
-
-
-def density(state: LayerState, most: tuple[int, int]) -> Array:
-    """The share of blocks present in each cell of a map at most `most` cells in size."""
-    shape = min(most[0], state.grid[0]), min(most[1], state.grid[1])
-    # Block i of n falls in cell i * cells // n.
-    rows = np.arange(state.grid[0]) * shape[0] // state.grid[0]
-    columns = state.col_block_indices.astype(np.int64) * shape[1] // state.grid[1]
-    cells = np.repeat(rows, np.diff(state.row_block_indices)) * shape[1] + columns
-    height, width = (
-        np.diff(-(-np.arange(size + 1) * blocks // size))
-        for size, blocks in zip(shape, state.grid, strict=True)
-    )
-    present = np.bincount(cells, minlength=math.prod(shape)).reshape(shape)
-    return np.asarray(present / np.outer(height, width))
 
 
 def print_maps(layers: Mapping[str, LayerState]) -> None:

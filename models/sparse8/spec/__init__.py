@@ -2,8 +2,9 @@
 
 from sparse8.spec import values
 from sparse8.spec.activations import ACTIVATIONS
+from sparse8.spec.block_map import density
 from sparse8.spec.parameters import PARAMETERS
 from sparse8.spec.state import BOUND_FIELDS, LayerState
 from sparse8.spec.values import Array
 
-__all__ = ["ACTIVATIONS", "BOUND_FIELDS", "PARAMETERS", "Array", "LayerState", "values"]
+__all__ = ["ACTIVATIONS", "BOUND_FIELDS", "PARAMETERS", "Array", "LayerState", "density", "values"]

@@ -6,6 +6,7 @@ holds goes to whoever needs it, and a sixteenth more than the limit is kept for 
 
 import asyncio
 from time import monotonic
+from typing import Self
 
 from sparse8.errors import Sparse8Error
 from sparse8_service.errors import DisplacedError, OverloadedError, StalledError
@@ -55,10 +56,13 @@ class Claim:
         self.held = 0
         self.promised = 0
 
-    def __enter__(self) -> "Claim":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
         self.budget.used -= self.held
         self.budget.promised -= self.promised
         self.held = self.promised = 0
@@ -151,6 +155,6 @@ class Transfer:
         """Free the claim at once, and raise `error` in the block."""
         assert self._task
         self.claim.budget.transfers.discard(self)
-        self.claim.__exit__()
+        self.claim.release()
         self._error = error
         self._task.cancel()

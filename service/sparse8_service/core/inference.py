@@ -8,6 +8,7 @@ from typing import Any
 from sparse8.errors import LimitError, ParameterError, TensorError, shown
 from sparse8.runtime import Model, Network, NetworkPlan, Plan
 from sparse8.spec import Array
+from sparse8_service.core import classification
 from sparse8_service.core.budget import SMALL_BYTES, Claim
 from sparse8_service.core.lanes import Departure
 from sparse8_service.core.results import Answer
@@ -86,6 +87,19 @@ class Inferences:
             working = SLICE_BYTES
         _take(resident, claim, sent + working)
         return self._scheduler.submit(model, x, plan, rows, cast_seconds, question.departure, step)
+
+    async def classify(self, answer: Answer, counts: Mapping[str, int], claim: Claim) -> None:
+        """Replace each of these outputs with its highest values, as BYTES."""
+        size = classification.bytes_needed(answer.outputs, counts)
+        if size > self._max_output_bytes:
+            raise self._too_large(f"the classes take {size} bytes", "rows")
+        claim.take(size)
+        if size + answer.nbytes <= _LOOP_BYTES // 8:
+            answer.outputs = classification.classified(answer.outputs, counts)
+        else:
+            answer.outputs = await self._codecs.submit(
+                classification.classified, answer.outputs, counts
+            )
 
     async def _call_network(
         self, resident: Resident, network: Network, question: Question, claim: Claim

@@ -1,55 +1,126 @@
-"""Prometheus metrics. Labels come only from the server's own tables and from loaded models."""
+"""Counts this process's work. Labels come only from the server's own tables and stored models."""
 
-from collections.abc import Iterator
-from functools import cache
+import asyncio
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from time import perf_counter, time
+from weakref import WeakKeyDictionary
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client import ProcessCollector
 
-from sparse8_service.core.budget import Budget
+from sparse8.runtime import Model, Network
+from sparse8_service.core.budget import Budget, Claim
+from sparse8_service.core.lanes import Call
+from sparse8_service.core.tallies import Counts, Report, Tally
+from sparse8_service.errors import StoreError
 from sparse8_service.registry.registry import Registry
-
-_SECONDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
-_ROWS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096)
+from sparse8_service.registry.residency import Resident
 
 
-class Metrics(Collector):
+class TimedClaim(Claim):
+    """A request's claim. Once its model is known, its time and outcome count toward that."""
+
+    __slots__ = ("_started", "tally")
+
+    def __init__(self, budget: Budget) -> None:
+        Claim.__init__(self, budget)
+        self._started = perf_counter()
+        self.tally: Tally | None = None
+
+    def __exit__(self, failure: object = None, *_: object) -> None:
+        self.release()
+        if self.tally is None:
+            return
+        if failure is None:
+            self.tally.answered.observe(perf_counter() - self._started)
+        else:
+            self.tally.failed.add(1, perf_counter() - self._started)
+
+
+class Metrics:
     def __init__(self, models: Registry, queue: Budget) -> None:
         self._models = models
         self._queue = queue
-        self.registry = registry = CollectorRegistry()
-        requests = Counter(
-            "sparse8_requests", "Requests answered.", ["route", "status"], registry=registry
-        )
-        self.requests = cache(requests.labels)
-        self.errors = Counter("sparse8_errors", "Errors answered.", ["code"], registry=registry)
+        self._counts = Counts()
+        self._tallies: WeakKeyDictionary[Model | Network, Tally] = WeakKeyDictionary()
+        self._last_kept = 0
+        self._lock = threading.Lock()  # calls are counted by the threads that run them
+        self._process = ProcessCollector(registry=None)
+        #: Fetches every worker's report, where there are several workers.
+        self.gather: Callable[[], Awaitable[list[Report]]] | None = None
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"sparse8_{name}", meaning, buckets=buckets, registry=registry)
+    def tally_of(self, resident: Resident) -> Tally:
+        tally = self._tallies.get(resident.model)
+        if tally is None:
+            if len(self._counts.tallies) > 2 * self._last_kept:  # even if nobody asks for reports
+                self._forget_deleted()
+            key = resident.name, resident.version
+            tally = self._tallies[resident.model] = self._counts.tallies[key]
+        return tally
 
-        self.queue_seconds = histogram("queue_seconds", "A request's wait for its call.", _SECONDS)
-        self.compute_seconds = histogram("compute_seconds", "A kernel call's time.", _SECONDS)
-        self.call_rows = histogram("call_rows", "Rows in a kernel call, after merging.", _ROWS)
-        ProcessCollector(registry=registry)
-        registry.register(self)
+    def count_request(self, route: str, status: int | str) -> None:
+        self._counts.requests[route, status] += 1
 
-    def collect(self) -> Iterator[Metric]:
-        labels = ["model", "version"]
-        size = GaugeMetricFamily("sparse8_model_bytes", "Packed bytes in memory.", labels=labels)
-        requests = CounterMetricFamily(
-            "sparse8_model_requests", "Inference requests since the model loaded.", labels=labels
-        )
-        for resident in self._models.residency:
-            size.add_metric([resident.name, str(resident.version)], resident.model.nbytes)
-            requests.add_metric([resident.name, str(resident.version)], resident.requests)
-        yield size
-        yield requests
-        yield GaugeMetricFamily(
-            "sparse8_queue_bytes", "Bytes held by inference in flight.", self._queue.used
-        )
-        yield GaugeMetricFamily(
-            "sparse8_store_staleness_seconds",
-            "Age of the oldest listing that the store has failed to renew; 0 when all is well.",
-            self._models.leases.staleness(),
-        )
+    def count_error(self, code: str, model: str) -> None:
+        self._counts.errors[code, model if self._models.leases.known(model) else ""] += 1
+
+    def count_call(
+        self, model: Model | Network, calls: Sequence[Call], started: float, seconds: float
+    ) -> None:
+        tally = self._tallies.get(model)
+        if tally is None:
+            return
+        rows = 0
+        with self._lock:
+            for call in calls:
+                rows += call.rows
+                tally.queue.observe(started - call.queued_at)
+            tally.computed.add(len(calls), len(calls) * seconds)
+            tally.compute.observe(seconds)
+            tally.call_rows.observe(rows)
+            tally.add_batches(rows, 1, seconds)
+            tally.last_call_at = time()
+
+    async def report(self) -> Report:
+        """Of the whole server."""
+        if self.gather is None:
+            return self.own_report()
+        total = Report()
+        for report in await self.gather():
+            total.add(report)
+        return total
+
+    def own_report(self) -> Report:
+        self._forget_deleted()
+        counts = Counts()
+        with self._lock:
+            counts.add(self._counts)
+        sizes = {(each.name, each.version): each.nbytes for each in self._models.residency}
+        staleness, process = self._models.leases.staleness(), list(self._process.collect())
+        return Report(counts, Counter(sizes), self._queue.used, staleness, 1, process)
+
+    async def inherit(self, counts: Counts) -> None:
+        """Go on from a dead worker's counts: to Prometheus, a sum that falls is a restart."""
+
+        async def look_up(name: str) -> None:
+            with suppress(StoreError):
+                await self._models.leases.live(name)
+
+        await asyncio.gather(*map(look_up, counts.models()))
+        self._counts.add(counts)
+
+    def _forget_deleted(self) -> None:
+        known, counts = self._models.leases.known, self._counts
+        for code, name in [key for key in counts.errors if key[1] and not known(key[1])]:
+            counts.errors[code, ""] += counts.errors.pop((code, name))
+        live = {(name, version) for name in counts.models() for version in known(name)}
+        live.update((each.name, each.version) for each in self._models.residency)
+        for name, version in counts.tallies.keys() - live:
+            if not known(name):
+                del counts.tallies[name, version]
+            elif version:
+                with self._lock:
+                    counts.tallies[name, 0].add(counts.tallies.pop((name, version)))
+        self._last_kept = len(counts.tallies)

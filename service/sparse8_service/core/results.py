@@ -52,6 +52,9 @@ class Description(BaseModel):
 
 class Uploaded(Description):
     warnings: list[str] = Field(description="Why the model may not be what was meant.")
+    changes: list[str] = Field(
+        description="How the inputs and outputs differ from those of the version that it replaces."
+    )
 
 
 class ModelMetadata(Description):

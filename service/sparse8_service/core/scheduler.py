@@ -58,7 +58,7 @@ class Scheduler:
         self, network: Network, plan: NetworkPlan, seconds: float, departure: Departure | None
     ) -> asyncio.Future[dict[str, Array]]:
         """`seconds` limits the call's own time, without its wait."""
-        call = Call(None, plan, 0, 0.0, departure, self._loop.create_future())
+        call = Call(None, plan, 1, 0.0, departure, self._loop.create_future())
         runner = _NetworkRunner(network, seconds, self._metrics, self._slowness)
         self._lanes.add(runner, [(call, plan.cost * self._slowness.get(network, 1.0))])
         return call.answer
@@ -97,10 +97,7 @@ def _execute(model: Model, calls: list[Call], metrics: Metrics) -> list[Array | 
             outcomes = [model.execute(first.x, first.plan)]
     except Exception as error:
         outcomes = [error] * len(calls)
-    metrics.compute_seconds.observe(perf_counter() - started)
-    metrics.call_rows.observe(sum(call.rows for call in calls))
-    for call in calls:
-        metrics.queue_seconds.observe(started - call.queued_at)
+    metrics.count_call(model, calls, started, perf_counter() - started)
     return outcomes
 
 
@@ -156,8 +153,7 @@ class _NetworkRunner:
             outcome = error
         seconds = perf_counter() - started
         self.slowness[self.network] = max(1.0, seconds / call.plan.cost)
-        self.metrics.compute_seconds.observe(seconds)
-        self.metrics.queue_seconds.observe(started - call.queued_at)
+        self.metrics.count_call(self.network, [call], started, seconds)
         return [outcome]
 
     def _too_slow(self) -> TimeLimitError:

@@ -1,7 +1,7 @@
 """A model's named inputs and outputs, and the protocol's names for their types."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from sparse8_service.core.results import TensorMetadata
 from sparse8_service.registry.residency import Resident
 
 if TYPE_CHECKING:
-    from sparse8.spec.network import TensorSpec
+    from sparse8.spec import LayerState
+    from sparse8.spec.network import NetworkState, TensorSpec
+    from sparse8_service.registry.summaries import LayerSummary
 
 #: The names of a chain's one input and one output.
 INPUT, OUTPUT = "input", "output"
@@ -20,25 +22,40 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
     **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
-DATATYPE_OF = {dtype: datatype for datatype, dtype in DTYPES.items()}
+DATATYPE_OF = {dtype: datatype for datatype, dtype in DTYPES.items()} | {np.dtype(object): "BYTES"}
 
 
-def signature_of(resident: Resident) -> tuple[list[TensorMetadata], list[TensorMetadata]]:
-    """The inputs and the outputs. A chain's are in the datatypes that need no parameters."""
-    if isinstance(resident.model, Network):
-        return _described(resident.model.inputs), _described(resident.model.outputs)
-    first, last = resident.layers[0], resident.layers[-1]
+class Interface(NamedTuple):
+    """What a model's callers depend on. A chain's datatypes are those that need no parameters."""
+
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+    #: What a chain takes its 8-bit input to mean, unless the call says.
+    input_pair: tuple[float, int | None] | None = None
+
+
+def interface_of(
+    model: "Network | NetworkState | list[LayerState] | list[LayerSummary]",
+) -> Interface:
+    if not isinstance(model, list):
+        return Interface(_described(model.inputs), _described(model.outputs))
+    first, last = model[0], model[-1]
     x = "UINT8" if first.input_scale else "FP32"
     y = "UINT8" if first.input_scale and last.output_scale else "FP32"
-    return (
+    return Interface(
         [TensorMetadata(name=INPUT, datatype=x, shape=[-1, first.in_features])],
         [TensorMetadata(name=OUTPUT, datatype=y, shape=[-1, last.out_features])],
+        (first.input_scale, first.input_zero_point) if first.input_scale else None,
     )
+
+
+def signature_of(resident: Resident) -> Interface:
+    return interface_of(resident.model if isinstance(resident.model, Network) else resident.layers)
 
 
 def description_of(resident: Resident) -> dict[str, Any]:
     """The fields of a `results.Description`."""
-    inputs, outputs = signature_of(resident)
+    inputs, outputs, _ = signature_of(resident)
     fields: dict[str, Any] = {
         "name": resident.name,
         "version": str(resident.version),

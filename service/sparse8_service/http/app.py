@@ -5,13 +5,15 @@ from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from fastapi import FastAPI, Request
+from fastapi_offline import FastAPIOffline
 from starlette.routing import Match
 
 from sparse8 import __version__
 from sparse8.errors import shown
 from sparse8_service.core.service import Service
 from sparse8_service.http import model_routes, openapi, server_routes
-from sparse8_service.http.middleware import Middleware
+from sparse8_service.http.middleware import DOCS_ASSETS, Middleware
+from sparse8_service.http.page import routes as page_routes
 from sparse8_service.http.statuses import MethodError, UnknownRouteError
 from sparse8_service.process.settings import Settings
 from sparse8_service.registry.store import open_store
@@ -27,7 +29,7 @@ def create_app(settings: Settings) -> FastAPI:
         async with service.running():
             yield
 
-    app = FastAPI(
+    app = FastAPIOffline(
         title="sparse8",
         version=__version__,
         summary="Exact, fast inference for sparse int8 linear layers",
@@ -37,11 +39,12 @@ def create_app(settings: Settings) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False},
         redirect_slashes=False,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
+        static_url=DOCS_ASSETS,
         exception_handlers={404: _no_route, 405: _no_route},
     )
     app.include_router(server_routes.router)
     app.include_router(model_routes.router)
+    app.include_router(page_routes.router)
     app.add_middleware(Middleware, settings)
     openapi.complete(app)
     return app
@@ -54,6 +57,6 @@ async def _no_route(request: Request, _: Exception) -> NoReturn:
         for route in request.app.routes
         if route.matches({**request.scope, "method": method})[0] is Match.FULL
     ]
-    if allowed:
+    if allowed and request.method not in allowed:
         raise MethodError(request.method, allowed)
     raise UnknownRouteError(f"there is no route {shown(request.scope['path'])}; /docs lists them")

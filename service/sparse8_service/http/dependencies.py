@@ -13,7 +13,7 @@ from sparse8_service import example
 from sparse8_service.core.keys import require_manager
 from sparse8_service.core.service import Service
 from sparse8_service.errors import RequestError
-from sparse8_service.registry.registry import check_name
+from sparse8_service.registry.registry import check_name, parse_version
 from sparse8_service.registry.store.versions import NAME_PATTERN
 
 MODEL = "/v2/models/{name}"
@@ -50,10 +50,7 @@ async def _target(
 ) -> _Target:
     check_name(name)
     check_query(request.scope)
-    version = request.path_params.get("version")
-    if version is not None and not (version.isascii() and version.isdigit() and len(version) <= 18):
-        raise RequestError(f"version is {shown(version)}; it must be a number of 1 to 18 digits")
-    return _Target(name, None if version is None else int(version))
+    return _Target(name, parse_version(request.path_params.get("version")))
 
 
 def check_query(scope: Scope) -> None:

@@ -55,10 +55,10 @@ class Exchange(Response):
             body = await read_body(headers, receive, claim, settings, limits, room)
             json_length = len(body) if given is None else _json_length(given, body)
             check_size(json_length, settings, *_LIMITS)
-            resident = await service.model_to_call(*self._model)
+            resident = await service.model_to_call(*self._model, claim)
 
             if given and not json_length:
-                envelope, inputs = decode_raw(body, signature_of(resident)[0])
+                envelope, inputs = decode_raw(body, signature_of(resident).inputs)
             elif len(body) <= QUICK_BYTES and json_length <= QUICK_JSON_BYTES:
                 envelope, inputs = decode(body, json_length, settings.max_json_depth)
             else:
@@ -71,6 +71,8 @@ class Exchange(Response):
             )
             answer = await service.infer(resident, question, claim)
             del resident, inputs, question
+            if envelope.classes:
+                await service.classify(answer, envelope.classes, claim)
             text, tail = encode(answer, envelope)
             if growth == 1 or answer.nbytes <= QUICK_JSON_BYTES:
                 pieces = list(text)

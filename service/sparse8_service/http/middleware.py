@@ -18,8 +18,17 @@ from sparse8_service.http.statuses import UnreadError, error_response
 from sparse8_service.process.logs import log, logger
 from sparse8_service.process.settings import Settings
 
-OPEN_PATHS = frozenset({"/", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"})
+DOCS_ASSETS = "/docs/assets"
+#: The page at / checks the key itself, since a browser sends it in another way.
+OPEN_PATHS = frozenset(
+    {"/", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"}
+    | {
+        f"{DOCS_ASSETS}/{file}"
+        for file in ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
+    }
+)
 _INFERENCE = re.compile(r"/v2/models/([^/]+)(?:/versions/([0-9]{1,18}))?/infer")
+_WRITES = "upload", "promote", "delete"
 _REQUEST_ID = re.compile(rb"[ -~]{1,128}")
 
 
@@ -69,15 +78,16 @@ class Middleware:
                 f"the server failed; see request {request_id.decode()} in its log"
             )
         if error is not None:
-            service.metrics.errors.labels(error.code).inc()
+            model = inference[1] if inference else scope.get("path_params", {}).get("name", "")
+            service.metrics.count_error(error.code, model)
             if isinstance(error, UnreadError):
                 await self._refusals.send(error_response(error), error.unread, send_with_id)
             elif not status:
                 await error_response(error)(scope, receive, send_with_id)
 
         route = "infer" if inference else getattr(scope.get("route"), "name", "other")
-        service.metrics.requests(route, status).inc()
-        level = logging.INFO if error or scope["method"] in ("PUT", "DELETE") else logging.DEBUG
+        service.metrics.count_request(route, status)
+        level = logging.INFO if error or route in _WRITES else logging.DEBUG
         if status >= 500:
             level = logging.WARNING
         if logger.isEnabledFor(level):

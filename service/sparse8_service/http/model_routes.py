@@ -8,6 +8,8 @@ from fastapi import APIRouter, Query, Request, Response
 from sparse8 import formats
 from sparse8_service.core import results
 from sparse8_service.core.budget import Claim
+from sparse8_service.core.statistics import Statistics
+from sparse8_service.errors import RequestError
 from sparse8_service.http import openapi, schemas
 from sparse8_service.http.body import read_body
 from sparse8_service.http.dependencies import (
@@ -36,7 +38,8 @@ def _route(
     """Serve a route both for a model's highest version and for a given one."""
 
     def register(endpoint: Endpoint) -> Endpoint:
-        versioned = {"parameters": [VERSION_PARAMETER], **(document or {})}
+        versioned = dict(document or {})
+        versioned["parameters"] = [VERSION_PARAMETER, *versioned.get("parameters", ())]
         for path, extra in ((MODEL, document), (VERSION, versioned)):
             router.add_api_route(
                 path + suffix,
@@ -85,6 +88,26 @@ async def upload(
     return uploaded
 
 
+@_route(
+    "POST",
+    "/promote",
+    openapi.PROMOTION,
+    status_code=201,
+    responses={200: {"model": results.Uploaded, "description": "Equal to the latest version"}},
+    dependencies=[MANAGER, only_query("to")],
+)
+async def promote(
+    service: Running, target: Target, request: Request, response: Response
+) -> results.Uploaded:
+    """Copy this version to be the newest of the model `to`, which may be this one."""
+    name = request.query_params.get("to")
+    if name is None:
+        raise RequestError("the query parameter 'to' is required: the name that gets the copy")
+    uploaded, created = await service.promote(target.name, target.version, name)
+    response.status_code = 201 if created else 200
+    return uploaded
+
+
 @_route("POST", "/infer", openapi.INFERENCE, response_class=Response)
 async def infer(service: Running, target: Target, request: Request) -> Response:
     """Run the model on its input tensors, in JSON or with Triton's binary tensor extension."""
@@ -107,6 +130,12 @@ async def model_ready(service: Running, target: Target) -> schemas.ModelReady:
 @_route("GET", "/config")
 async def config(service: Running, target: Target) -> results.ModelConfig:
     return await service.config(target.name, target.version)
+
+
+@_route("GET", "/stats")
+async def statistics(service: Running, target: Target) -> Statistics:
+    """Triton's statistics, of every live version unless one is given."""
+    return await service.statistics(target.name, target.version)
 
 
 @_route(

@@ -13,6 +13,7 @@ from sparse8.spec import LayerState
 from sparse8_service import example
 from sparse8_service.http import schemas
 from sparse8_service.http.protocol.messages import InferenceRequest, InferenceResponse
+from sparse8_service.registry.store.versions import NAME_PATTERN
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES = InferenceRequest, InferenceResponse, LayerState, schemas.Chain, schemas.IndexRequest
@@ -59,6 +60,17 @@ INFERENCE = {
         "content": _json(InferenceRequest, example=example.REQUEST) | _BINARY,
     },
     "responses": {"200": {"content": _json(InferenceResponse) | _BINARY}},
+}
+PROMOTION = {
+    "parameters": [
+        {
+            "name": "to",
+            "in": "query",
+            "required": True,
+            "schema": {"type": "string", "pattern": f"^{NAME_PATTERN}$"},
+            "examples": {example.NAME: {"value": example.NAME}},
+        }
+    ]
 }
 INDEX = {"requestBody": {"content": _json(schemas.IndexRequest, example={"ready": True})}}
 

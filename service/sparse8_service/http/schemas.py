@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field
 
 from sparse8.spec import LayerState
-from sparse8_service.registry.summaries import ModelEntry
+from sparse8_service.registry.summaries import StoredVersion
 
 
 class Error(BaseModel):
@@ -32,7 +32,7 @@ class Chain(BaseModel):
 
 
 class ModelList(BaseModel):
-    models: list[ModelEntry]
+    models: list[StoredVersion]
 
 
 class IndexRequest(BaseModel):

@@ -1,15 +1,18 @@
 """The routes about the server as a whole."""
 
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 
 from sparse8.formats import json
+from sparse8_service.core.exposition import exposition
 from sparse8_service.core.results import ServerMetadata
-from sparse8_service.errors import RequestError
+from sparse8_service.core.statistics import Statistics
+from sparse8_service.errors import RequestError, UnknownModelError
 from sparse8_service.http import openapi, schemas
 from sparse8_service.http.body import read_body
 from sparse8_service.http.dependencies import Running
@@ -42,7 +45,18 @@ async def server_metadata(service: Running) -> ServerMetadata:
 @router.get("/v2/models", responses=openapi.errors(401, 403, 503))
 async def list_models(service: Running) -> schemas.ModelList:
     """Every live version in the store."""
-    return schemas.ModelList(models=await service.entries())
+    return schemas.ModelList(models=await service.entries(await service.metrics.report()))
+
+
+@router.get(
+    "/v2/models/stats", response_model=Statistics, responses=openapi.errors(401, 403, 413, 500, 503)
+)
+async def all_statistics(service: Running) -> Response:
+    """Triton's statistics of every live version. A model named `stats` adds its metadata."""
+    fields = (await service.statistics(None, None)).model_dump()
+    with suppress(UnknownModelError):
+        fields |= (await service.metadata("stats", None)).model_dump(exclude_none=True)
+    return JSONResponse(fields)
 
 
 @router.post(
@@ -64,15 +78,10 @@ async def repository_index(service: Running, request: Request) -> list[ModelEntr
         wanted = schemas.IndexRequest.model_validate(document)
     except ValidationError as error:
         raise RequestError(explain(error.errors()[0])) from None
-    return await service.entries(wanted.ready)
+    return await service.index(wanted.ready)
 
 
 @router.get("/metrics", response_class=PlainTextResponse, responses=openapi.errors(401, 403))
 async def metrics(service: Running) -> Response:
     """Metrics for Prometheus."""
-    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-
-@router.get("/", include_in_schema=False)
-async def home() -> Response:
-    return RedirectResponse("docs")
+    return Response(exposition(await service.metrics.report()), media_type=CONTENT_TYPE_LATEST)

@@ -37,9 +37,9 @@ def peak_bytes(settings: Settings) -> int:
     """The sizing formula of docs/deployment.md, with every limit reached at once."""
     largest_file = max(settings.max_body_bytes, settings.max_inflated_bytes)
     upload = max(4 * largest_file, 12 * min(settings.max_json_bytes, largest_file))
-    inference = 2 * settings.max_queue_bytes + 2 * 25 * settings.max_infer_json_bytes
-    inference += settings.max_call_bytes
-    return PROCESS_BYTES + settings.max_memory + inference + settings.max_uploads * upload
+    uploads = max(settings.max_uploads, settings.workers) * upload
+    worker = PROCESS_BYTES + 2 * 25 * settings.max_infer_json_bytes + settings.max_call_bytes
+    return settings.workers * worker + settings.max_memory + 2 * settings.max_queue_bytes + uploads
 
 
 def fit_to_memory(settings: Settings, limit: float) -> Settings:

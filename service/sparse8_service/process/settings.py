@@ -28,6 +28,10 @@ class Settings(BaseSettings):
     """The address to listen on. Any but loopback needs a key or --no-auth."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
+    grpc_port: int | None = Field(None, ge=0, le=65535)
+    """The port for gRPC, which is otherwise off; 0 takes a free one."""
+    workers: int = Field(1, ge=1, le=256)
+    """The processes that serve. They share the ports, the store, the memory and the threads."""
     root_path: str = ""
     """The prefix that a proxy strips from each path, such as /sparse8."""
     store: str = Field(default_factory=lambda: platformdirs.user_data_dir("sparse8"), min_length=1)
@@ -101,6 +105,8 @@ class Settings(BaseSettings):
                 f"--host is {self.host!r}, which other machines can reach; "
                 "give --api-key, or --no-auth to serve everyone"
             )
+        if self.grpc_port and self.grpc_port == self.port:
+            raise ValueError("--grpc-port equals --port; they must differ")
         if self.api_key and self.api_key == self.infer_key:
             raise ValueError("--infer-key equals --api-key; they must differ")
         return self

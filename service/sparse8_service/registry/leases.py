@@ -104,6 +104,10 @@ class Leases:
         for lease in due + idle[:IDLE_RENEWALS]:
             self._ask(lease.name, since=now)
 
+    def known(self, name: str) -> list[int]:
+        """The live versions at the last listing, however old. The store is not asked."""
+        return self._leases[name].live if name in self._leases else []
+
     def is_lost(self, name: str) -> bool:
         return name in self._leases and self._leases[name].unreachable
 

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from contextlib import suppress
+from datetime import UTC, datetime
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from sparse8_service.registry import conversion
 from sparse8_service.registry.leases import LEASE_SECONDS, Leases
 from sparse8_service.registry.residency import SMALL_FILE_BYTES, Residency, Resident
 from sparse8_service.registry.store.versions import NAME_PATTERN, Published, Store
-from sparse8_service.registry.summaries import LayerSummary, ModelEntry
+from sparse8_service.registry.summaries import LayerSummary, StoredVersion
 
 if TYPE_CHECKING:
     from sparse8.spec.network import NetworkState
@@ -57,16 +58,19 @@ class Registry:
             raise _unknown(name, version)
         return live[-1] if version is None else version
 
-    async def entries(self) -> list[ModelEntry]:
-        listings = await self._executors.listings.submit(self._store.listings)
+    async def entries(self) -> list[StoredVersion]:
+        catalog = await self._executors.listings.submit(self._store.catalog)
         return [
-            ModelEntry(
+            StoredVersion(
                 name=name,
                 version=str(version),
                 state="UNAVAILABLE" if version in self._damaged.get(name, ()) else "READY",
+                bytes=details.size,
+                created=datetime.fromtimestamp(int(details.written_at), UTC),
+                default=version == next(reversed(versions)),
             )
-            for name, listing in listings.items()
-            for version in listing.live
+            for name, versions in catalog.items()
+            for version, details in versions.items()
         ]
 
     def read(self, name: str, version: int) -> bytes:
@@ -76,10 +80,20 @@ class Registry:
             raise _unknown(name, version)
         return data
 
+    def read_checked(
+        self, name: str, version: int
+    ) -> "tuple[bytes, list[LayerState] | NetworkState]":
+        """The stored file, and what it defines. This blocks."""
+        stored = self.read(name, version)
+        try:
+            return stored, conversion.read_stored(stored)
+        except Sparse8Error as error:
+            raise DamagedModelError.of(name, version, error) from None
+
     async def publish(self, name: str, stored: bytes) -> tuple[Published, Resident]:
         """Pack a model and make it durable. Other replicas serve it after `settle`.
 
-        `stored` must come straight from `conversion.to_stored`, which has validated it.
+        `stored` must come straight from `conversion.to_stored` or `read_checked`, which check it.
         """
         (model, layers), published = await self._executors.writes.submit(
             lambda: (
@@ -173,6 +187,12 @@ def check_name(name: str) -> None:
             f"name is {shown(name)}; it must be 1 to 128 of A-Za-z0-9._- "
             "and start with a letter or digit"
         )
+
+
+def parse_version(version: str | None) -> int | None:
+    if version is not None and not (version.isascii() and version.isdigit() and len(version) <= 18):
+        raise RequestError(f"version is {shown(version)}; it must be a number of 1 to 18 digits")
+    return None if version is None else int(version)
 
 
 def _unknown(name: str, version: int | None) -> UnknownModelError:

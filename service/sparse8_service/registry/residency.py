@@ -29,7 +29,6 @@ class Resident:
     layers: list[LayerSummary]
     loaded_at: float = field(default_factory=monotonic)
     pinned_at: float = -math.inf
-    requests: int = 0
     calls: int = 0  # in flight
     #: The room that the last large request needed for its call, over its own size.
     appetite: float = 1.0

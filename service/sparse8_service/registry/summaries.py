@@ -1,5 +1,6 @@
 """What the registry tells of its versions and their layers."""
 
+from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -40,3 +41,10 @@ class ModelEntry(BaseModel):
     state: Literal["READY", "UNAVAILABLE"] = Field(
         description="UNAVAILABLE once this replica has found the stored file damaged."
     )
+
+
+class StoredVersion(ModelEntry):
+    bytes: int = Field(description="The size of the stored file.")
+    created: datetime
+    default: bool = Field(description="Whether it answers a request that names no version.")
+    loaded: bool = Field(False, description="Whether this replica has it in memory.")

@@ -18,5 +18,5 @@ def upload_file(service, name, data):
 
 async def infer(service, inputs, parameters, growth=1):
     with service.admit() as claim:
-        resident = await service.model_to_call("m", None)
+        resident = await service.model_to_call("m", None, claim)
         return await service.infer(resident, Question(inputs, parameters, growth=growth), claim)

@@ -55,7 +55,7 @@ def test_a_call_takes_no_more_than_it_claims(with_service, dtype, parameters):
 
     async def story(service):
         await upload(service, "m", state)
-        resident = await service.model_to_call("m", None)
+        resident = await service.model_to_call("m", None, service.admit())
         with service.admit() as claim:
             tracemalloc.start()
             answer = await service.infer(resident, Question({"input": x}, parameters), claim)
@@ -121,7 +121,7 @@ def test_a_network_that_crashes_its_trial_is_refused(with_service, monkeypatch):
     async def story(service):
         with pytest.raises(RequestError, match="ended by signal"):
             await upload_file(service, "m", formats.write(encoder(), "safetensors"))
-        assert await service.entries() == []
+        assert await service.index() == []
 
     monkeypatch.setattr(transfers, "run_in_child", crashing)
     with_service(story)

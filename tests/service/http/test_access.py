@@ -47,7 +47,7 @@ def test_probes_and_docs_need_none(keyed):
     with connect(keyed) as http:
         assert http.get("/v2/health/live").json() == {"live": True}
         assert http.get("/v2/health/ready").json() == {"ready": True}
-        assert http.get("/", follow_redirects=True).url.path == "/docs"
+        assert http.get("/docs").is_success
         assert http.get("/openapi.json").is_success
 
 

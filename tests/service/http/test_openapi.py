@@ -30,7 +30,7 @@ def test_every_body_has_a_schema_and_an_example_that_works(own_server):
         for path, operations in paths.items():
             if operation := operations.get(method):
                 example = None
-                if method != "get":
+                if method != "get" and not path.endswith("/promote"):
                     body = operation["requestBody"]["content"]["application/json"]
                     assert "#/components/schemas/" in str(body["schema"])
                     example = body["example"]
@@ -39,8 +39,9 @@ def test_every_body_has_a_schema_and_an_example_that_works(own_server):
                     for parameter in operation.get("parameters", ())
                     for choice in parameter.get("examples", {}).values()
                 }
-                sent.append(http.request(method, path.format(**given), json=example))
-    assert len(sent) == 17
+                query = {"to": given["to"]} if "to" in given else None
+                sent.append(http.request(method, path.format(**given), params=query, json=example))
+    assert len(sent) == 22
     assert [response.url for response in sent if not response.is_success] == []
 
 

@@ -113,6 +113,6 @@ def test_only_abandoned_drafts_are_swept_and_strangers_are_ignored(tmp_path):
         (tmp_path / path).touch()
     for old in ("b" * 32, "notes"):
         os.utime(tmp_path / "drafts" / old, (0, 0))
-    listings = open_store(str(tmp_path)).listings()
-    assert {name: listing.live for name, listing in listings.items()} == {"m": [1]}
+    catalog = open_store(str(tmp_path)).catalog()
+    assert {name: list(versions) for name, versions in catalog.items()} == {"m": [1]}
     assert files_under(tmp_path) == sorted([*kept, "models/m/1.safetensors"])

@@ -37,6 +37,8 @@ class Envelope:
     binary_output: bool
     #: How many times their own size the outputs take once encoded, at most.
     growth: int
+    #: For each output that is to be classified, how many classes to give.
+    classes: dict[str, int]
 
 
 class _Tensor(NamedTuple):
@@ -62,7 +64,7 @@ def decode(body: bytes, json_length: int, max_json_depth: int) -> tuple[Envelope
     inputs = {}
     for name, dtype, shape, array, offset, size in tensors:
         if array is None:
-            array = _from_binary(body, json_length + offset, size, dtype, name).reshape(shape)
+            array = from_binary(body, json_length + offset, size, dtype, name).reshape(shape)
         inputs[name] = array
     return envelope, inputs
 
@@ -79,21 +81,18 @@ def decode_raw(body: bytes, inputs: list[TensorMetadata]) -> tuple[Envelope, dic
         raise TensorError(
             f"{raw}, but its {len(body)} bytes are not {tensor.datatype} of shape {tensor.shape}"
         )
-    array = _from_binary(body, 0, len(body), dtype, tensor.name).reshape(tensor.shape)
-    return Envelope({}, None, {}, True, 1), {tensor.name: array}
+    array = from_binary(body, 0, len(body), dtype, tensor.name).reshape(tensor.shape)
+    return Envelope({}, None, {}, True, 1, {}), {tensor.name: array}
 
 
 def _parse(text: bytes, max_json_depth: int) -> tuple[Envelope, list[_Tensor], int]:
     """Also gives the size of the binary tensors together."""
     try:
-        message: InferenceRequest = _validate(json.parse(text, max_json_depth))
+        message = validated(json.parse(text, max_json_depth))
     except FormatError as error:
         raise RequestError(str(error)) from None
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise _ERRORS_UNDER.get(problem["loc"][:1], RequestError)(explain(problem)) from None
 
-    envelope = _envelope(message)
+    envelope = envelope_of(message)
     wary = may_hold_booleans(text)
     tensors: dict[str, _Tensor] = {}
     offset = 0
@@ -113,7 +112,16 @@ def _parse(text: bytes, max_json_depth: int) -> tuple[Envelope, list[_Tensor], i
 _parse_remembered = lru_cache(maxsize=256)(_parse)
 
 
-def _envelope(message: InferenceRequest) -> Envelope:
+def validated(document: Any) -> InferenceRequest:
+    try:
+        message: InferenceRequest = _validate(document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise _ERRORS_UNDER.get(problem["loc"][:1], RequestError)(explain(problem)) from None
+    return message
+
+
+def envelope_of(message: InferenceRequest) -> Envelope:
     parameters = cast(dict[str, Any], message.get("parameters") or {})
     for name, value in parameters.items():
         if type(value) in (list, dict):
@@ -121,11 +129,14 @@ def _envelope(message: InferenceRequest) -> Envelope:
                 f"{name} is {shown(value)}; it must be a number, string or boolean"
             )
     binary_output = parameters.get("binary_data_output", False)
-    outputs = {}
+    outputs, classes = {}, {}
     for output in message.get("outputs") or ():
         if output["name"] in outputs:
             raise RequestError(f"the output {shown(output['name'])} is asked for twice")
-        outputs[output["name"]] = (output.get("parameters") or {}).get("binary_data", binary_output)
+        wishes = output.get("parameters") or {}
+        outputs[output["name"]] = wishes.get("binary_data", binary_output)
+        if wishes.get("classification"):
+            classes[output["name"]] = wishes["classification"]
     all_binary = all(outputs.values()) if outputs else binary_output
     return Envelope(
         {name: value for name, value in parameters.items() if name in PARAMETERS},
@@ -133,16 +144,22 @@ def _envelope(message: InferenceRequest) -> Envelope:
         outputs,
         binary_output,
         1 if all_binary else JSON_GROWTH,
+        classes,
     )
 
 
-def _tensor(given: Input, field: str, offset: int, wary: bool) -> _Tensor:
-    name, dtype, data = given["name"], DTYPES[given["datatype"]], given.get("data")
+def shape_of(given: Input, field: str) -> list[int]:
     shape = [values.integer(n, f"{field}.shape", 0, 2**31, TensorError) for n in given["shape"]]
     if 0 in shape and math.prod(filter(None, shape)) > 2**31:
         raise TensorError(
             f"{field}.shape is {shape}; its sizes above 0 must multiply to at most 2**31"
         )
+    return shape
+
+
+def _tensor(given: Input, field: str, offset: int, wary: bool) -> _Tensor:
+    name, dtype, data = given["name"], DTYPES[given["datatype"]], given.get("data")
+    shape = shape_of(given, field)
     size = (given.get("parameters") or {}).get("binary_data_size")
     if size is None:
         array = from_json(data, f"{field}.data", dtype, shape, wary).reshape(shape)
@@ -158,7 +175,7 @@ def _tensor(given: Input, field: str, offset: int, wary: bool) -> _Tensor:
     return _Tensor(name, dtype, shape, None, offset, needed)
 
 
-def _from_binary(body: bytes, offset: int, size: int, dtype: np.dtype[Any], name: str) -> Array:
+def from_binary(body: bytes, offset: int, size: int, dtype: np.dtype[Any], name: str) -> Array:
     flat = np.frombuffer(body, dtype, size // dtype.itemsize, offset)
     if dtype.kind == "b":
         raw = flat.view(np.uint8)

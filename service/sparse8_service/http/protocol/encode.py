@@ -7,6 +7,7 @@ import orjson
 
 from sparse8.errors import TensorError, shown
 from sparse8.spec import Array
+from sparse8_service.core.classification import raw_bytes
 from sparse8_service.core.results import Answer
 from sparse8_service.core.signature import DATATYPE_OF
 from sparse8_service.http.protocol.decode import Envelope
@@ -30,8 +31,8 @@ def encode(answer: Answer, envelope: Envelope) -> tuple[Iterable[Piece], Pieces]
         parameters: OutputParameters = {"scale": pair[0], "zero_point": pair[1]} if pair else {}
         output: Output = {"name": name, "datatype": DATATYPE_OF[y.dtype], "shape": list(y.shape)}
         if envelope.outputs.get(name, envelope.binary_output):
-            parameters["binary_data_size"] = y.nbytes
-            tail.append(y.ravel().view(np.uint8).data)
+            tail.append(raw := raw_bytes(y))
+            parameters["binary_data_size"] = len(raw)
         if parameters:
             output["parameters"] = parameters
         outputs.append(output)
@@ -68,6 +69,9 @@ def _text(flat: Array, name: str) -> Iterator[Piece]:
         piece = flat[start : start + _PIECE]
         if piece.dtype == np.uint8 and flat.size >= 1024:  # people read the short ones
             yield _UINT8_TEXT.take(piece, mode="wrap").view(np.uint8).data[:-1]
+            continue
+        if piece.dtype.kind == "O":
+            yield memoryview(orjson.dumps(piece.tolist()))[1:-1]
             continue
         text = orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)
         if b"n" in text:  # null, which is what orjson makes of these

@@ -19,7 +19,7 @@ from typing_extensions import TypedDict
 
 from sparse8.errors import shown
 from sparse8.spec import PARAMETERS
-from sparse8_service.core.signature import DTYPES
+from sparse8_service.core.signature import DATATYPE_OF, DTYPES
 
 _MAX_TENSORS = 1024
 _closed = with_config(ConfigDict(extra="forbid"))
@@ -28,8 +28,10 @@ ZeroPoint = SkipValidation[Annotated[int, Field(ge=-128, le=255)]]
 Count = Annotated[int, Field(ge=0)]
 if TYPE_CHECKING:
     Datatype = str
+    OutputDatatype = str
 else:
     Datatype = Literal[tuple(DTYPES)]
+    OutputDatatype = Literal[tuple(DATATYPE_OF.values())]
 Flag = SkipValidation[bool]
 Ignored = Annotated[Any, Field(description="Accepted for the protocol's sake; it has no effect.")]
 Data = Annotated[
@@ -92,6 +94,10 @@ class Input(TypedDict):
 @_closed
 class RequestedOutputParameters(TypedDict, total=False):
     binary_data: StrictBool
+    classification: Annotated[
+        int,
+        Field(ge=0, strict=True, description='Give this many highest values, as "value:index".'),
+    ]
     content_type: Ignored
 
 
@@ -118,10 +124,10 @@ class OutputParameters(TypedDict, total=False):
 
 class Output(TypedDict):
     name: str
-    datatype: Datatype
+    datatype: OutputDatatype
     shape: list[int]
     parameters: NotRequired[OutputParameters]
-    data: NotRequired[Data]
+    data: NotRequired[Data | list[str]]
 
 
 class InferenceResponse(TypedDict):

@@ -13,6 +13,7 @@ from pathlib import Path
 from sparse8.errors import shown
 from sparse8_service.errors import RequestError, StoreError
 from sparse8_service.process.logs import log
+from sparse8_service.registry.store.versions import Details
 
 # Another replica may be writing a younger draft.
 ABANDONED_AFTER_SECONDS = 3600
@@ -41,12 +42,13 @@ class Directory:
             folders = [folder] if folder else os.listdir(self._models)  # noqa: PTH208
             return [f"{each}/{file}" for each in folders for file in self._files_in(each)]
 
-    def written_at(self, folder: str) -> dict[str, float]:
-        times = {}
+    def details(self, folder: str | None) -> dict[str, Details]:
+        found = {}
         for key in self.keys(folder):
             with _failing("read"), self._maybe_absent():
-                times[key] = (self._models / key).stat().st_mtime
-        return times
+                status = (self._models / key).stat()
+                found[key] = Details(status.st_size, status.st_mtime)
+        return found
 
     def size(self, key: str) -> int | None:
         with _failing("read"), self._maybe_absent():

@@ -11,6 +11,7 @@ from obstore.store import S3Store
 
 from sparse8.errors import shown
 from sparse8_service.errors import StoreError
+from sparse8_service.registry.store.versions import Details
 
 # Every write starts with a listing, so a dead store is noticed within the shorter time.
 LISTING_SECONDS = 5
@@ -33,10 +34,13 @@ class Bucket:
         with _failing("read"):
             return [found["path"] for found in self._listings.list(folder).collect()]
 
-    def written_at(self, folder: str) -> dict[str, float]:
+    def details(self, folder: str | None) -> dict[str, Details]:
         with _failing("read"):
             listed = self._listings.list(folder).collect()
-        return {found["path"]: found["last_modified"].timestamp() for found in listed}
+        return {
+            each["path"]: Details(each["size"], each["last_modified"].timestamp())
+            for each in listed
+        }
 
     def size(self, key: str) -> int | None:
         with _failing("read"), _maybe_absent():

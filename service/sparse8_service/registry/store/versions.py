@@ -20,7 +20,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from sparse8_service.errors import StoreError
 
@@ -34,14 +34,20 @@ TOMBSTONE_SECONDS = 3600
 EXTRA_SWEEPS = 100
 
 
+class Details(NamedTuple):
+    size: int
+    #: In seconds since 1970, on the store's own clock.
+    written_at: float
+
+
 class Files(Protocol):
     """Immutable files under `models/`, keyed "folder/file". Failures raise `StoreError`."""
 
     def keys(self, folder: str | None) -> list[str]:
         """The keys in one folder, or in all."""
 
-    def written_at(self, folder: str) -> dict[str, float]:
-        """When each key in the folder was written, in seconds on the store's own clock."""
+    def details(self, folder: str | None) -> dict[str, Details]:
+        """The same keys, each with its details."""
 
     def size(self, key: str) -> int | None:
         """The file's length, or None if it is absent."""
@@ -96,11 +102,16 @@ class Store:
     def listing(self, name: str) -> Listing:
         return Listing.of(self._files.keys(_folder(name)))
 
-    def listings(self) -> dict[str, Listing]:
-        keys = defaultdict(list)
-        for match in filter(None, map(_KEY.fullmatch, self._files.keys(None))):
-            keys[_name(match["folder"])].append(match[0])
-        return {name: Listing.of(keys[name]) for name in sorted(keys)}
+    def catalog(self) -> dict[str, dict[int, Details]]:
+        """Each name's live versions, both in order."""
+        details, keys = self._files.details(None), defaultdict(list)
+        for match in filter(None, map(_KEY.fullmatch, details)):
+            keys[_name(match["folder"]), match["folder"]].append(match[0])
+        return {
+            name: {version: details[_key(name, version)] for version in Listing.of(found).live}
+            for (name, folder), found in sorted(keys.items())
+            if folder == _folder(name)
+        }
 
     def size(self, name: str, version: int) -> int | None:
         return self._files.size(_key(name, version))
@@ -156,7 +167,8 @@ class Store:
     def _sweep(self, name: str, before: Listing, doomed: list[int]) -> None:
         if len(before.deleted) < 2:
             return
-        written_at = self._files.written_at(_folder(name))
+        details = self._files.details(_folder(name))
+        written_at = {key: each.written_at for key, each in details.items()}
         now = written_at.get(_key(name, doomed[-1], "deleted"), 0)
         # A tombstone must outlast its file. Writing the new ones made those removals durable.
         bare = (_key(name, each, "deleted") for each in sorted(before.deleted - before.stored))

@@ -1,0 +1,1 @@
+"""The gRPC transport: a thin adapter over the core."""

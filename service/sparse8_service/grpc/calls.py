@@ -1,0 +1,146 @@
+"""The handlers of `inference.GRPCInferenceService`.
+
+Each reads its message itself, as if it were a stream's. So, as over HTTP, a wrong key or a full
+queue is refused before the message is taken in.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import grpc
+
+from sparse8.errors import LimitError
+from sparse8_service.core.budget import STALL_SECONDS
+from sparse8_service.core.classification import CLASS_GROWTH
+from sparse8_service.core.inference import Question
+from sparse8_service.core.keys import Keys
+from sparse8_service.core.metrics import TimedClaim
+from sparse8_service.core.service import Service
+from sparse8_service.errors import RequestError
+from sparse8_service.grpc.decode import decode, outline
+from sparse8_service.grpc.encode import encode, encode_refusal
+from sparse8_service.grpc.queries import QUERIES, Query
+from sparse8_service.grpc.statuses import message_of
+from sparse8_service.grpc.visits import Context, Visit, check_key
+from sparse8_service.http.body import check_size
+from sparse8_service.process.settings import MiB
+from sparse8_service.registry.registry import parse_version
+
+# Up to these sizes, a message takes a few milliseconds at most and is handled on the event loop.
+_LOOP_BYTES = MiB
+_LOOP_HEADER_BYTES = MiB // 8
+# A slow client is given STALL_SECONDS, and a second more for each of these.
+_SLOWEST_BYTES_A_SECOND = MiB // 4
+_MAX_MESSAGE_BYTES = 2**31 - 1
+_MAX_QUERY_BYTES = 4096
+
+
+class Calls:
+    def __init__(self, service: Service, idle: Callable[[Context, Any], Awaitable[Any]]) -> None:
+        """`idle` waits for a stream's next message, or ends the stream once the server drains."""
+        self._service = service
+        self._settings = settings = service.settings
+        self._keys = Keys(settings) if settings.api_key or settings.infer_key else None
+        self._idle = idle
+
+    def handlers(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
+        unary: Any = grpc.stream_unary_rpc_method_handler
+        return {
+            "ModelInfer": unary(self._infer),
+            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._infer_stream),
+            **{query.method: unary(partial(self._query, query)) for query in QUERIES},
+        }
+
+    async def _query(self, query: Query, _: object, context: Context) -> bytes:
+        with Visit(self._service.metrics, query.route, context) as visit:
+            if self._keys and query.needs_key:
+                check_key(self._keys, context)
+            message = _present(await context.read())
+            if len(message) > _MAX_QUERY_BYTES:
+                raise RequestError(
+                    f"the message has {len(message)} bytes; "
+                    f"{query.method} takes at most {_MAX_QUERY_BYTES}"
+                )
+            request = query.parse(message)
+            visit.model = getattr(request, "name", "")
+            return query.encode(await query.answer(self._service, request))
+        return await visit.refuse()
+
+    async def _infer(self, _: object, context: Context) -> bytes:
+        with Visit(self._service.metrics, "infer", context) as visit:
+            if self._keys:
+                check_key(self._keys, context)
+            with self._service.admit() as claim:
+                claim.check(1)
+                response = await self._answer(_present(await context.read()), claim, visit, False)
+            if len(response) > _LOOP_BYTES:
+                self._hold_until_sent(len(response), context)
+            return response
+        return await visit.refuse()
+
+    async def _infer_stream(self, _: object, context: Context) -> None:
+        metrics = self._service.metrics
+        if self._keys:
+            with Visit(metrics, "stream", context) as visit:
+                check_key(self._keys, context)
+            if visit.error:
+                await visit.refuse()
+        while isinstance(message := await self._idle(context, context.read()), bytes):
+            with Visit(metrics, "infer", context) as visit, self._service.admit() as claim:
+                response = await self._answer(message, claim, visit, True)
+                del message
+                deadline = _cancel_if_stalled(len(response))
+                await context.write(response)
+                deadline.cancel()
+                del response
+            if visit.error:
+                await context.write(encode_refusal(message_of(visit.error), visit.id))
+
+    async def _answer(
+        self, message: bytes, claim: TimedClaim, visit: Visit, in_stream: bool
+    ) -> bytes:
+        service, codecs = self._service, self._service.executors.codecs
+        check_size(len(message), self._settings, "max_body_bytes")
+        claim.take(len(message))
+        parts = outline(message, self._settings.max_infer_json_bytes)
+        visit.model, visit.id = parts.model, parts.id
+        version = parse_version(parts.version or None)
+        resident = await service.model_to_call(parts.model, version, claim)
+        if len(message) <= _LOOP_BYTES and len(parts.header) <= _LOOP_HEADER_BYTES:
+            envelope, inputs = decode(message, parts)
+        else:
+            claim.take(8 * len(parts.header))  # a typed value may be one byte, and become eight
+            envelope, inputs = await codecs.submit(decode, message, parts)
+
+        question = Question(inputs, envelope.parameters, envelope.outputs)
+        answer = await service.infer(resident, question, claim)
+        if envelope.classes:
+            await service.classify(answer, envelope.classes, claim)
+        size = answer.nbytes * (CLASS_GROWTH if envelope.classes else 1)
+        if size <= _LOOP_BYTES:
+            return encode(answer, parts.id, in_stream)
+        if size > _MAX_MESSAGE_BYTES - MiB:
+            raise LimitError(f"the outputs take {size} bytes; a gRPC message holds under 2 GiB")
+        return await codecs.submit(encode, answer, parts.id, in_stream)
+
+    def _hold_until_sent(self, size: int, context: Context) -> None:
+        """gRPC keeps a response until the client has read it, which is after the handler ends."""
+        held = ExitStack()
+        held.enter_context(self._service.admit()).take(size)
+        held.callback(_cancel_if_stalled(size).cancel)
+        context.add_done_callback(lambda _: held.close())  # type: ignore[arg-type]
+
+
+def _present(message: object) -> bytes:
+    if not isinstance(message, bytes):
+        raise RequestError("the call ended before its whole message came")
+    return message
+
+
+def _cancel_if_stalled(size: int) -> asyncio.TimerHandle:
+    task = asyncio.current_task()
+    assert task
+    return task.get_loop().call_later(STALL_SECONDS + size / _SLOWEST_BYTES_A_SECOND, task.cancel)

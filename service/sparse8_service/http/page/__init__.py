@@ -1,0 +1,1 @@
+"""The page at `/`: what the server holds, for a person with a browser."""

@@ -1,0 +1,68 @@
+"""One serving process: the core and its transports, on one event loop."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, cast
+
+import uvicorn
+
+from sparse8.errors import Sparse8Error
+from sparse8_service.core.service import Service
+from sparse8_service.http.app import create_app
+from sparse8_service.process import ports
+from sparse8_service.process.settings import SHUTDOWN_SECONDS, Settings
+
+if TYPE_CHECKING:
+    from sparse8_service.grpc.transport import Transport
+
+# Longer than clients and proxies keep theirs: tritonclient doesn't retry on a closed connection.
+KEEP_ALIVE_SECONDS = 3600
+
+
+class Server(uvicorn.Server):
+    def __init__(self, settings: Settings, on_ready: Callable[[], Awaitable[None]]) -> None:
+        self._app = create_app(settings)
+        config = uvicorn.Config(
+            self._app,
+            lifespan="on",
+            root_path=settings.root_path,
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        )
+        super().__init__(config)
+        self._on_ready = on_ready
+        self._grpc: Transport | None = None
+        if settings.grpc_port:
+            from sparse8_service.grpc import transport  # it takes time and memory
+
+            self._grpc = transport.Transport(settings)
+
+    @property
+    def service(self) -> Service:
+        return cast(Service, self._app.state.service)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        try:
+            # uvicorn takes the sockets one by one, once the app has started.
+            await super().startup(cast("list[socket.socket]", map(ports.listen, sockets)))
+            if self._grpc:
+                await self._grpc.start(self.service)
+        except Sparse8Error:
+            await self.lifespan.shutdown()
+            raise
+        await self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._grpc:
+            # uvicorn waits for these tasks before it stops the core.
+            drain = asyncio.create_task(self._grpc.drain())
+            self.server_state.tasks.add(drain)
+            drain.add_done_callback(self.server_state.tasks.discard)
+        await super().shutdown(sockets)

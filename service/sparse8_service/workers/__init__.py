@@ -1,0 +1,1 @@
+"""`--workers N`: several server processes on the same ports and store, and one that minds them."""
