@@ -96,7 +96,16 @@ def test_random_sequentials(tmp_path):
         assert not is_whole or (is_right and not warnings), (seed, warnings, net)
         if not is_right:
             assert warnings, f"{seed} {route} {picks} {net}"
-            outcomes["warned"] += 1
+            first, last = (int(pick.partition(":")[0]) for pick in (picks[0], picks[-1]))
+            inner, _ = read(tmp_path / route, *picks[:-1], str(last), norm_eps=1e-5)
+            if gap(inner, net[first : last + 1]) < 1e-4:
+                outcomes["right from the first pick to the last, with a warning of the rest"] += 1
+            else:
+                # Only a statement that the file can't contradict gets this far.
+                assert is_stated, seed
+                assert route != "module.pt" or "Residual" in str(net), seed
+                assert any("can't show" in warning for warning in warnings), seed
+                outcomes["misstated, with a warning"] += 1
             continue
         formats.write_file(Study(layers, (1, 4)).choose([0], None).states, tmp_path / "out.json")
         x = torch.randn(64, layers[0].in_features)

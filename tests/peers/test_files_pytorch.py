@@ -9,6 +9,7 @@ from torch.ao.nn.sparse import quantized as sparse
 from torch.ao.quantization import quantize_fx
 
 import sparse8
+from sparse8_cli import main
 from tests.layers import assert_same
 from tests.peers.checkpoints import Residual
 
@@ -216,3 +217,11 @@ def test_a_dynamic_sparse_module_matches(tmp_path, monkeypatch, route):
     module = sparse_module(sparse.dynamic.Linear, (1, 4), zero_point=5)
     ROUTES[route](module, tmp_path / "m.pt")
     assert_same(sparse8.load(tmp_path / "m.pt")(X.numpy()), module(X).numpy())
+
+
+def test_convert_prints_the_chain_of_a_file_that_cannot_show_it(tmp_path, capsys):
+    net = calibrated(nn.Sequential(tq.QuantStub(), nn.Linear(16, 8), tq.DeQuantStub()))
+    torch.save(net.state_dict(), tmp_path / "m.pt")
+    with pytest.raises(SystemExit, match="0"):
+        main(["convert", str(tmp_path / "m.pt"), str(tmp_path / "m.json")])
+    assert "will run as: input -> '1' -> output" in capsys.readouterr().err
