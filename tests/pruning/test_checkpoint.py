@@ -89,6 +89,9 @@ def test_activations_are_placed(layers, given, expected):
         ({"names": ["0.ffn.lin1", "1.ffn.lin1"]}, "takes 8 features; .* it must take 16"),
         ({"names": ["lin2"], "activations": ["relu", "relu"]}, "activation is given 2 times"),
         ({"names": ["lin2"], "transposed": True}, r"bias has shape \[8\]; it must be \[16\]"),
+        ({"names": ["lin2"], "ignored": ["0"]}, "'0', which holds a picked layer"),
+        ({"names": ["lin2"], "ignored": ["lin1"]}, "'lin1', which could be any of"),
+        ({"names": ["lin2"], "ignored": ["norm"]}, "'norm', which is not in the file"),
         ({"names": ["lin2", "out"], "bias": np.ones(8)}, "can go with only one"),
     ],
 )

@@ -11,7 +11,7 @@ from sparse8.formats.checkpoints.checkpoint import Checkpoint
 from sparse8.formats.contents import blaming, unseen_warning
 from sparse8.pruning.batch_norm import BatchNorm
 from sparse8.pruning.float_layer import FloatLayer
-from sparse8.pruning.picking import resolve
+from sparse8.pruning.picking import resolve, resolve_ignored
 from sparse8.pruning.reading import read_layer
 from sparse8.pruning.surroundings import Step, Surroundings
 from sparse8.spec.activations import NONE
@@ -38,6 +38,7 @@ def find_layers(
             f"{option('norm_eps')} is {norm_eps}; it must be 0 or more, and finite"
         )
     picks = resolve(checkpoint, names, activations)
+    ignored = resolve_ignored(checkpoint, ignored, picks)
     if bias is not None and len(picks) > 1:
         raise ParameterError(
             f"{option('bias')} is given for {len(picks)} layers; it can go with only one"

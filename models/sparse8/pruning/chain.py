@@ -93,12 +93,14 @@ def quantize_weights(weight: Array) -> tuple[Array, Array]:
 
 
 def _quantized(layer: FloatLayer, block: tuple[int, int], pairs: dict[str, Any]) -> LayerState:
-    weights = _on_its_grid(layer) or (*quantize_weights(layer.weight), 0)
+    weight, scales, zeros = _on_its_grid(layer) or (*quantize_weights(layer.weight), 0)
     if not pairs:
         # Apart, so that one outlier row can't coarsen the others in its batch.
         pairs = pair_fields("input", layer.input_pair) or {"dynamic": "row"}
     activation = None if layer.activation == NONE else layer.activation
-    return state_from_dense(*weights, bias=layer.bias, block=block, activation=activation, **pairs)
+    return state_from_dense(
+        weight, scales, zeros, bias=layer.bias, block=block, activation=activation, **pairs
+    )
 
 
 def _on_its_grid(layer: FloatLayer) -> tuple[Array, Array, Array] | None:

@@ -1,6 +1,6 @@
 """The modules that a user picks from a checkpoint, by name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
@@ -54,6 +54,27 @@ def resolve(checkpoint: Checkpoint, names: Sequence[str], activations: Sequence[
 def layers_named(checkpoint: Checkpoint, names: Sequence[str]) -> list[str]:
     """The full names of the linear layers among these."""
     return [pick.name for pick in resolve(checkpoint, names, ()) if pick.name in checkpoint.layers]
+
+
+def resolve_ignored(
+    checkpoint: Checkpoint, names: Iterable[str], picks: Sequence[Pick]
+) -> list[str]:
+    """The full paths of the modules and tensors that the user says have no effect."""
+    known = dict.fromkeys((*checkpoint.tensors, *(module.path for module in checkpoint.modules)))
+    paths = []
+    for name in names:
+        found = [name] if name in known else [path for path in known if path.endswith(f".{name}")]
+        if len(found) != 1:
+            problem = f"could be any of {listed(found)}" if found else "is not in the file"
+            raise ParameterError(f"{option('ignore')} is {shown(name)}, which {problem}")
+        if any(is_ignored(pick.key or pick.name, found) for pick in picks):
+            raise ParameterError(f"{option('ignore')} is {shown(name)}, which holds a picked layer")
+        paths += found
+    return paths
+
+
+def is_ignored(path: str, ignored: Collection[str]) -> bool:
+    return any(f"{path}.".startswith(f"{other}.") for other in ignored)
 
 
 def _unnamed(checkpoint: Checkpoint) -> list[str]:

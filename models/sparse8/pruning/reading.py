@@ -12,7 +12,7 @@ from sparse8.formats.checkpoints.checkpoint import Checkpoint
 from sparse8.formats.checkpoints.parameters import Parameters
 from sparse8.formats.pytorch.modules import Module, join
 from sparse8.pruning.float_layer import FloatLayer
-from sparse8.pruning.picking import Pick, listed
+from sparse8.pruning.picking import Pick, is_ignored, listed
 from sparse8.spec.activations import NONE
 from sparse8.spec.parameters import Pair, given_pair
 from sparse8.spec.values import Array
@@ -47,11 +47,6 @@ def read_layer(
     if bias is None and not bias_key:
         _warn_of_stray_bias(checkpoint, pick, layer.out_features, ignored)
     return replace(layer, grid=None if transposed else grid, input_pair=input_pair)
-
-
-def is_ignored(path: str, ignored: Collection[str]) -> bool:
-    """Whether it, or a module that it lies in, is named in full or by its end."""
-    return any(f".{name}." in f".{path}." for name in ignored)
 
 
 def _bias_key(parameters: Parameters, key: str) -> str | None:

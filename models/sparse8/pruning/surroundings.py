@@ -11,8 +11,7 @@ from sparse8.formats.checkpoints.checkpoint import Checkpoint
 from sparse8.formats.pytorch import links
 from sparse8.formats.pytorch.modules import Module, join
 from sparse8.pruning.batch_norm import is_batch_norm
-from sparse8.pruning.picking import Pick
-from sparse8.pruning.reading import is_ignored
+from sparse8.pruning.picking import Pick, is_ignored
 from sparse8.spec.activations import NONE
 
 Step = Module | str

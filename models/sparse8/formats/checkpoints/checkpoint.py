@@ -44,8 +44,8 @@ class Checkpoint:
             parts = key.split(".")
             is_owned = any(".".join(parts[:depth]) in owners for depth in range(1, len(parts)))
             is_owned |= "" in owners and parts[0].startswith(("weight", "parametrizations"))
-            is_aside = key.endswith("mask") or _TRAINING.search(key)
-            is_aside = is_aside or (key.endswith("_g") and f"{key[:-1]}v" in self.tensors)
+            is_aside = key.endswith("mask") or bool(_TRAINING.search(key))
+            is_aside |= key.endswith("_g") and f"{key[:-1]}v" in self.tensors
             if len(tensor.shape) == 2 and tensor.is_float and not is_owned and not is_aside:
                 name = name_in_use(key, self.tensors)
                 found.setdefault(name, name)

@@ -36,7 +36,7 @@ def _add_compressed(dense: Array, layout: str, indices: Sequence[Array], entries
     pointers, minor = indices
     if layout not in ("csr", "csc", "bsr", "bsc") or pointers.ndim != 1 or dense.ndim != 2:
         raise ValueError("it must be one COO, CSR, CSC, BSR, BSC or DIA matrix")
-    counts = np.diff(pointers.astype(np.int64))
+    counts: Array = np.diff(pointers.astype(np.int64))
     if pointers[0] or (counts < 0).any() or pointers[-1] > len(minor):
         raise ValueError("its pointers don't match its indices")
     major = np.repeat(np.arange(len(counts)), counts)
