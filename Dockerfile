@@ -30,7 +30,8 @@ ENV PATH=/opt/sparse8/bin:$PATH \
     SPARSE8_CACHE_DIR=/tmp/sparse8
 USER 10001:10001
 VOLUME /data
-EXPOSE 8000
+# gRPC is off until SPARSE8_GRPC_PORT is set.
+EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s CMD ["python", "-c", \
     "import httpx, os; httpx.get(f\"http://127.0.0.1:{os.environ['SPARSE8_PORT']}/v2/health/ready\", trust_env=False).raise_for_status()"]
 ENTRYPOINT ["sparse8"]

@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 DEPLOY := .venv-deploy/bin
 PROGRAMS := .cache/programs
 
-.PHONY: run test lint test-peers test-emulated test-install test-container test-cluster \
+.PHONY: run test lint test-peers test-emulated test-install test-container test-cluster test-churn \
 	bench bench-models bench-http bench-overload bench-accuracy lock
 
 run: .venv/ready
@@ -21,8 +21,9 @@ lint: .venv-dev/ready
 	$(DEV)/mypy
 	$(DEV)/lint-imports
 
-test-peers: .venv-peers/ready
-	$(PEERS)/pytest tests/peers
+# Needs Chromium and micromamba.
+test-peers: .venv-peers/ready $(PROGRAMS)/ready
+	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" $(PEERS)/pytest tests/peers
 
 test-emulated: .venv-dev/ready
 	tests/emulated/run
@@ -37,6 +38,10 @@ test-container: .venv-deploy/ready
 # Needs Linux, nginx and micromamba.
 test-cluster: .venv-deploy/ready $(PROGRAMS)/ready
 	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" tests/cluster/isolated $(DEPLOY)/pytest tests/cluster
+
+# 300 swaps and 20 killed workers under load. `make test` has a small version.
+test-churn: .venv-dev/ready
+	$(DEV)/python -m tests.service.workers.churn
 
 bench: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.kernels
@@ -58,9 +63,10 @@ lock: .venv-deploy/ready
 	$(DEPLOY)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 \
 		--no-annotate --custom-compile-command 'make lock' --output-file docker/requirements.lock
 
-$(PROGRAMS)/ready:
+$(PROGRAMS)/ready: Makefile
+	rm -rf $(PROGRAMS)
 	micromamba create --quiet --yes --prefix '$(CURDIR)/$(PROGRAMS)' --channel conda-forge \
-		'seaweedfs>=4.18' prometheus
+		'seaweedfs>=4.18' prometheus grpcurl
 	touch $@
 
 .venv/ready: PACKAGE = .

@@ -93,6 +93,6 @@ def running_server(*flags, env=None, prefix=()):
 
 @pytest.fixture(scope="session")
 def server():
-    """One server with gRPC, and otherwise the defaults, for the whole session; use names of your own."""
+    """One server for the whole session, with gRPC and the defaults; use names of your own."""
     with running_server("--grpc-port=0") as running:
         yield running

@@ -30,6 +30,7 @@ spec:
           image: sparse8:0.1.0
           ports:
             - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
           envFrom:
             # SPARSE8_API_KEY, SPARSE8_STORE and the store's credentials.
             - secretRef: {name: sparse8}
@@ -38,6 +39,9 @@ spec:
             - name: SPARSE8_STORE
               valueFrom:
                 secretKeyRef: {name: sparse8, key: SPARSE8_STORE}
+            - {name: SPARSE8_GRPC_PORT, value: "8001"}
+            # For a larger pod, raise these two with the CPU request.
+            - {name: SPARSE8_WORKERS, value: "1"}
             - {name: SPARSE8_THREADS, value: "1"}
           resources:
             requests: {cpu: "1", memory: 2Gi}

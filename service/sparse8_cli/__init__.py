@@ -63,6 +63,7 @@ _add_deferred("infer", "Run a model's file, or a served model, on a data file.")
 # A server's messages are for its clients.
 _add_deferred("serve", "Serve models over HTTP.", advised=False)
 _add_deferred("upload", "Store a file on the server as the next version of a model.")
+app.command()(remote.promote)
 app.command("list")(remote.list_models)
 app.command()(remote.download)
 app.command()(remote.delete)

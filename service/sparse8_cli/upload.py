@@ -9,7 +9,7 @@ from sparse8 import formats
 from sparse8_cli.connection import ApiKey, Url, connect
 from sparse8_cli.files import Layers
 from sparse8_cli.listing import print_stored
-from sparse8_cli.remote import Name
+from sparse8_cli.remote import Name, warn_of_changes
 from sparse8_cli.terminal import AsJson, print_json, say, warn
 from sparse8_cli.wording import in_flags
 
@@ -35,6 +35,7 @@ def upload(
         answer = client.upload(name, file, format=format, layers=layer)
     for warning in answer.get("warnings", ()):
         warn(in_flags(warning))
+    warn_of_changes(answer)
     if as_json:
         return print_json(answer)
     say(f"{name} is at version {answer['version']}")

@@ -44,6 +44,11 @@ def upload(
     return Call("PUT", path, _object, {"format": format, "layer": layers or []}, body=body)
 
 
+def promote(source: str, name: str, version: Version) -> Call[dict[str, Any]]:
+    _model_path(name)
+    return Call("POST", _model_path(source, version) + "/promote", _object, {"to": name})
+
+
 def infer(
     name: str,
     x: Any,
@@ -61,7 +66,7 @@ def infer(
     )
 
 
-def models() -> Call[list[dict[str, str]]]:
+def models() -> Call[list[dict[str, Any]]]:
     return Call("GET", "/v2/models", lambda _, body: list(json.loads(body)["models"]))
 
 

@@ -111,6 +111,10 @@ class Client(_BaseClient[httpx.Client]):
         """Store a path, bytes, a layer, a model, a network or a state as a new version."""
         return self._send(calls.upload(name, source, format, layers))
 
+    def promote(self, source: str, name: str, *, version: Version = None) -> dict[str, Any]:
+        """Copy a version of `source`, on the server, to be the newest of `name`."""
+        return self._send(calls.promote(source, name, version))
+
     def infer(
         self,
         name: str,
@@ -136,8 +140,8 @@ class Client(_BaseClient[httpx.Client]):
         """Like `infer`, with the version that answered and an 8-bit output's pair."""
         return self._send(calls.infer(name, x, version, outputs, parameters))
 
-    def models(self) -> list[dict[str, str]]:
-        """The `name`, `version` and `state` of each stored version."""
+    def models(self) -> list[dict[str, Any]]:
+        """Each version's `name`, `version`, `state`, `bytes`, `created`, `default`, `loaded`."""
         return self._send(calls.models())
 
     def metadata(self, name: str, *, version: Version = None) -> dict[str, Any]:
@@ -188,6 +192,9 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     ) -> dict[str, Any]:
         return await self._send(await asyncio.to_thread(calls.upload, name, source, format, layers))
 
+    async def promote(self, source: str, name: str, *, version: Version = None) -> dict[str, Any]:
+        return await self._send(calls.promote(source, name, version))
+
     async def infer(
         self,
         name: str,
@@ -211,7 +218,7 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     ) -> Inference:
         return await self._send(calls.infer(name, x, version, outputs, parameters))
 
-    async def models(self) -> list[dict[str, str]]:
+    async def models(self) -> list[dict[str, Any]]:
         return await self._send(calls.models())
 
     async def metadata(self, name: str, *, version: Version = None) -> dict[str, Any]:

@@ -54,6 +54,20 @@ def test_flags_are_the_parameters_of_the_call(cli, name, parameters):
     assert answer.get("zero_point") == parameters.get("output_zero_point")
 
 
+def test_promote_and_a_change_of_outputs(cli, name):
+    sparse8.save(sparse8.compress(np.ones((3, X.shape[-1]), np.float32)), "narrow.json")
+    change = f"warning: this changes the inputs or outputs of {name}: the output 'output' was"
+    assert change in cli(f"upload {name} narrow.json").err
+    back = cli(f"promote {name}:1 {name}")
+    assert back.out == f"{name} is at version 3, which equals {name}:1\n"
+    assert f"{change} FP32 [-1, 3]" in back.err
+    assert cli(f"promote {name} {name}.copy --json").json["changes"] == []
+    rows = [row.split() for row in cli("list").out.splitlines() if row.startswith(f"{name} ")]
+    assert [(row[1], row[-1]) for row in rows] == [("1", "no"), ("2", "no"), ("3", "yes")]
+    assert rows[0][3:5] == rows[2][3:5] != rows[1][3:5]
+    assert rows[2][-2] == "yes"
+
+
 def test_list_and_delete(cli, name):
     def versions():
         return [m["version"] for m in cli("list --json").json["models"] if m["name"] == name]
@@ -90,6 +104,9 @@ def test_download_replaces_only_a_file_that_was_named(cli, name):
         ("upload NAME x.npy", "has the extension '.npy'"),
         ("upload NAME layer.safetensors --layer absent", "--layer is 'absent'"),
         ("delete NAME --version 0", "--version is 0"),
+        ("promote NAME:9 other", "no version 9"),
+        ("promote NAME:latest other", "a name and a number"),
+        ("promote NAME ../other", "1 to 128 of"),
         ("list --url localhost", "it must be like http://"),
     ],
 )

@@ -14,10 +14,14 @@ READING = [
     ("POST", f"{MODEL}/versions/1/infer"),
     ("POST", "/v2/repository/index"),
     *(("GET", path) for path in (MODEL, f"{MODEL}/ready", f"{MODEL}/config")),
-    *(("GET", path) for path in ("/v2", "/v2/models", "/metrics")),
+    *(
+        ("GET", path)
+        for path in ("/v2", "/v2/models", "/v2/models/stats", f"{MODEL}/stats", "/metrics")
+    ),
 ]
 MANAGING = [
     ("PUT", MODEL),
+    ("POST", f"{MODEL}/promote?to=other"),
     ("DELETE", MODEL),
     ("DELETE", f"{MODEL}/versions/1"),
     ("GET", f"{MODEL}/weights"),
@@ -111,3 +115,24 @@ def test_no_auth_serves_any_host_name_but_only_listed_pages():
         assert status("page.example") == 200
         assert status("page.example", page=True) == 403
         assert status("b.example", page=True) == 200
+
+
+def test_the_page_takes_either_key_and_its_cookie_opens_nothing_else(keyed):
+    with connect(keyed, INFER_KEY) as http:
+        page = http.get("/").text
+        assert "Bearer $SPARSE8_API_KEY" in page
+        assert "key-that" not in page
+    with connect(keyed) as http:
+        forged = {"Cookie": f"sparse8-page={API_KEY}"}
+        for locked in (
+            http.get("/"),
+            http.get("/", headers=forged),
+            http.post("/", data={"key": "a"}),
+        ):
+            assert locked.status_code == 401
+            assert "example" not in locked.text
+        signed_in = http.post("/?model=example", data={"key": API_KEY}, follow_redirects=True)
+        assert "/v2/models/example/infer" in signed_in.text
+        assert signed_in.url.query == b"model=example"
+        assert "key-that" not in str(dict(http.cookies))
+        assert_refused(http.get(MODEL), 401, "unauthorized")
