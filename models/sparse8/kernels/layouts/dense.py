@@ -56,8 +56,9 @@ class Dense(Layout):
         coupled = int(self._coupled.sum())
         for tile in (1, 2, 4, 8, 16, MAX_TILE):
             depth = min(tile, _DEEPEST)
-            hidden = ISA.bound_by_loads and depth > 1  # behind the dot products that share a load
-            lone_dot = ISA.dot_cycles + (0 if hidden else ISA.weight_cycles / min(depth, 3))
+            # The share of readying the weights that the dot products don't hide.
+            exposed = (depth == 1) / 2 if ISA.bound_by_loads else 1 / min(depth, 3)
+            lone_dot = ISA.dot_cycles + exposed * ISA.weight_cycles
             dots = (len(weights) - coupled) * lone_dot + coupled * ISA.small_dot_cycles
             # Wider tiles read the weights less often.
             cycles = with_reading(_WIDTH * tile * dots * (1 + 0.2 / tile), weights.nbytes)
