@@ -53,7 +53,14 @@ MODELS = {
     ),
 }
 
+
+def call(builder, name, result, *arguments, real=llvm.call):
+    if name.startswith("llvm.x86."):
+        return MODELS[name](builder, *arguments)
+    return real(builder, name, result, *arguments)
+
+
 _name = os.environ["SPARSE8_MODELLED_ISA"]
 cpu.ISA = dataclasses.replace(cpu.PATHS[_name], name=f"modelled-{_name}")
-llvm.call = lambda builder, name, _, *arguments: MODELS[name](builder, *arguments)
+llvm.call = call
 x86.in_register = lambda _, vector: vector
