@@ -8,6 +8,7 @@ import pytest
 
 from sparse8.runtime import SparseLinear
 from sparse8_service.example import REQUEST, STATE
+from tests.formats.samples import FIXTURES
 from tests.layers import assert_same, random_input, random_state
 from tests.servers import running_server
 from tests.service.calls import JSON_LENGTH, assert_refused, connect, output_of, request_of, upload
@@ -76,3 +77,9 @@ def test_behind_a_proxy_that_strips_a_prefix():
         assert http.get("/v2/models/example").is_success
         assert anyone.get("/openapi.json").json()["servers"] == [{"url": prefix}]
         assert f"{prefix}/openapi.json" in anyone.get("/docs").text
+
+
+def test_an_uploads_answer_has_the_readers_warnings(http, name):
+    file = (FIXTURES / "samples/pytorch/fbgemm_state_dict.pt").read_bytes()
+    (warning,) = http.put(f"/v2/models/{name}?format=pytorch", content=file).json()["warnings"]
+    assert "with layer=NAME:ACTIVATION" in warning
