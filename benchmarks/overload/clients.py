@@ -7,7 +7,7 @@ import time
 from collections import Counter
 
 _SCRAP = memoryview(bytearray(2**20))
-_LENGTH = re.compile(rb"content-length: (\d+)")
+_LENGTH = re.compile(rb"\r\ncontent-length: (\d+)")
 
 
 def on_the_wire(method, path, content=b"", headers=None):

@@ -13,7 +13,7 @@ class AbandonedError(Sparse8Error):
     code = "abandoned"
 
     def __init__(self) -> None:
-        super().__init__("the client left before its work began, so the work was dropped")
+        super().__init__("the client left before it had its answer, so the work was dropped")
 
 
 class UnauthorizedError(Sparse8Error):

@@ -1,16 +1,18 @@
 """What every request passes through: its id, access, the error body, metrics and the log."""
 
+import asyncio
 import itertools
 import logging
 import re
 import secrets
+from contextlib import suppress
 from time import perf_counter
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sparse8.errors import Sparse8Error
 from sparse8_service.core.service import Service
-from sparse8_service.errors import InternalError
+from sparse8_service.errors import AbandonedError, InternalError
 from sparse8_service.http.access import Access
 from sparse8_service.http.exchange import Exchange
 from sparse8_service.http.refusals import Refusals
@@ -73,10 +75,13 @@ class Middleware:
         except Sparse8Error as refusal:
             error = refusal.with_traceback(None)  # its frames hold the body
         except Exception as fault:
-            log(logging.ERROR, "unexpected error", fault, request_id=request_id.decode())
-            error = InternalError(
-                f"the server failed; see request {request_id.decode()} in its log"
-            )
+            if status and await _has_left(receive):
+                error = AbandonedError()
+            else:
+                log(logging.ERROR, "unexpected error", fault, request_id=request_id.decode())
+                error = InternalError(
+                    f"the server failed; see request {request_id.decode()} in its log"
+                )
         if error is not None:
             model = inference[1] if inference else scope.get("path_params", {}).get("name", "")
             service.metrics.count_error(error.code, model)
@@ -101,3 +106,10 @@ class Middleware:
                 milliseconds=round((perf_counter() - started) * 1000, 3),
                 **({"code": error.code, "error": str(error)} if error else {}),
             )
+
+
+async def _has_left(receive: Receive) -> bool:
+    """uvloop fails a write to a reset connection a moment before it tells of the reset."""
+    with suppress(TimeoutError):
+        return bool((await asyncio.wait_for(receive(), 0.1))["type"] == "http.disconnect")
+    return False

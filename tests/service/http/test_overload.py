@@ -99,6 +99,15 @@ def test_a_slow_reader_gives_way(own, begin):
     assert len(reader.makefile("rb").read()) < 50e6
 
 
+def test_a_reader_that_hangs_up_is_no_fault_of_the_servers(own, begin):
+    for _ in range(10):
+        until_queue_holds(own, 0)
+        with begin(own, "wide", of_megabytes(0.5)) as reader:
+            reader.makefile("rb").read(3_000_000)
+    until_queue_holds(own, 0)
+    assert metric(own.http, "sparse8_errors_total", code="internal_error") == 0
+
+
 @pytest.mark.parametrize("size", [0.001, 1])
 def test_a_body_that_never_starts_is_dropped(own, begin, size):
     request = of_megabytes(size)
