@@ -22,11 +22,11 @@ from tests.service.calls import connect, metric, post, request_of
 
 MAX_MEMORY = 256 * MiB
 #: A label, the rows, whether binary, numbers of clients, and the seconds that each is measured.
-#: The last number is ten times one that saturates the server.
+#: The last number is at least ten times one that saturates the server.
 LOADS = [
-    ("1 row, binary", 1, True, (16, 32, 320), 2),
+    ("1 row, binary", 1, True, (8, 16, 160), 2),
     ("64 rows, JSON", 64, False, (2, 4, 40), 3),
-    ("10,000 rows, binary (31 MB)", 10_000, True, (2, 4, 40), 7),
+    ("10,000 rows, binary (31 MB)", 10_000, True, (2, 4, 40), 9),
 ]
 
 
@@ -70,7 +70,7 @@ def too_many_clients(prefix):
             request = clients.on_the_wire("POST", "/v2/models/m0/infer", **request_of(x, binary))
             runs = []
             for count in counts:
-                load = server.address, request, count, seconds / 4, seconds
+                load = server.address, request, count, seconds / 3, seconds
                 runs.append(watched(server, clients.rates, *load))
                 eventually(lambda: metric(server.http, "sparse8_queue_bytes") == 0)
             best = max(rates[200] for rates, *_ in runs)

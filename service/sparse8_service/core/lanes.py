@@ -18,6 +18,8 @@ from sparse8_service.process.executors import CALL_THREADS, LANE_SECONDS, Execut
 T = TypeVar("T")
 #: Returns once the client has gone. It is called only if work has to wait.
 Departure = Callable[[], Awaitable[None]]
+# A shorter call takes less to run than to watch.
+_WORTH_DROPPING_SECONDS = 1e-4
 
 
 @dataclass(slots=True, eq=False)
@@ -51,7 +53,7 @@ class Lanes:
     def add(self, runner: Runner, calls: Sequence[tuple[Call, float]]) -> None:
         """Each call comes with its estimated seconds."""
         for call, seconds in calls:
-            self._lanes[bisect_left(LANE_SECONDS, seconds)].add(runner, call)
+            self._lanes[bisect_left(LANE_SECONDS, seconds)].add(runner, call, seconds)
         for lane in self._lanes:
             lane.advance()
 
@@ -64,12 +66,14 @@ class _Lane:
         self._watches: dict[Call, asyncio.Future[None]] = {}
         self._running = 0
 
-    def add(self, runner: Runner, call: Call) -> None:
+    def add(self, runner: Runner, call: Call, seconds: float) -> None:
         if runner not in self._backlogs:
             self._backlogs[runner] = deque()
             self._turns.append(runner)
         backlog = self._backlogs[runner]
         backlog.append(call)
+        if seconds < _WORTH_DROPPING_SECONDS:
+            return
 
         def drop(_: object) -> None:
             if call in self._watches:
@@ -94,7 +98,8 @@ class _Lane:
     def _start(self, runner: Runner) -> None:
         calls = runner.take(self._backlogs[runner])
         for call in calls:
-            self._watches.pop(call).cancel()
+            if call in self._watches:
+                self._watches.pop(call).cancel()
 
         def finish(done: asyncio.Future[list[Any]]) -> None:
             if done.cancelled():  # the server is stopping

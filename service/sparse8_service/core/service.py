@@ -72,6 +72,7 @@ class Service:
             runtime.set_num_threads(self.settings.threads)
         log(logging.INFO, "preparing kernels", isa=runtime.cpu_path(), store=self.settings.store)
         await self.executors.calls[0].submit(runtime.warm_up)
+        runtime.trim_heap()
         if self.settings.example and not await self._registry.leases.live(example.NAME):
             converted = await self._transfers.to_stored(orjson.dumps(example.STATE), "json", None)
             await self._registry.publish(example.NAME, converted.stored)

@@ -5,6 +5,7 @@ import io
 import zlib
 from collections.abc import AsyncIterator, Sequence
 
+import numpy as np
 from starlette.types import Message, Receive
 
 from sparse8.errors import LimitError, shown
@@ -18,6 +19,7 @@ WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _INFLATE_STEP = 2**18
 # A member costs as much time as this many bytes, even if it is empty.
 _MEMBER_BYTES = 2**10
+_ALIGNMENT = 16
 _GZIP_START = b"\x1f"
 
 
@@ -38,10 +40,7 @@ async def read_body(
             f"Content-Encoding is {shown(encoding.decode('latin-1'))}; it must be gzip or deflate"
         )
     if declared > SMALL_BYTES:
-        try:
-            claim.expect(declared + room_to_answer)
-        except OverloadedError as error:
-            raise UnreadError(str(error), 0 if b"expect" in headers else declared) from None
+        _expect(headers, claim, declared, room_to_answer)
 
     with Transfer(claim) as transfer:
         first = await receive()
@@ -57,6 +56,34 @@ async def read_body(
             claim.take(len(chunk))
             body.write(chunk)
         return body.getvalue()
+
+
+async def read_aligned(
+    headers: Headers,
+    receive: Receive,
+    claim: Claim,
+    settings: Settings,
+    room_to_answer: int,
+    tensors_at: int,
+) -> memoryview:
+    """A plain body of a declared size, placed so that its first tensor needs no copy."""
+    declared = int(headers[b"content-length"])
+    check_size(declared, settings, "max_body_bytes")
+    _expect(headers, claim, declared, room_to_answer)
+    lead = -tensors_at % _ALIGNMENT
+    body = np.empty(lead + declared, np.uint8).data[lead:]  # takes memory only as it is filled
+    with Transfer(claim) as transfer:
+        async for chunk in _received(await receive(), receive, transfer, settings, ()):
+            claim.take(len(chunk))
+            body[transfer.moved - len(chunk) : transfer.moved] = chunk
+    return body[: transfer.moved]
+
+
+def _expect(headers: Headers, claim: Claim, declared: int, room_to_answer: int) -> None:
+    try:
+        claim.expect(declared + room_to_answer)
+    except OverloadedError as error:
+        raise UnreadError(str(error), 0 if b"expect" in headers else declared) from None
 
 
 def check_size(size: int, settings: Settings, *limits: str) -> None:

@@ -15,12 +15,12 @@ from sparse8_service.core.service import Service
 from sparse8_service.core.signature import signature_of
 from sparse8_service.errors import RequestError
 from sparse8_service.http.access import Headers
-from sparse8_service.http.body import WINDOW_BITS, check_size, read_body
+from sparse8_service.http.body import WINDOW_BITS, check_size, read_aligned, read_body
 from sparse8_service.http.dependencies import check_query
-from sparse8_service.http.protocol.decode import Envelope, decode, decode_raw
+from sparse8_service.http.protocol.decode import Body, Envelope, decode, decode_raw
 from sparse8_service.http.protocol.encode import Pieces, encode
 from sparse8_service.http.sending import BINARY, JSON, send_answer
-from sparse8_service.process.child import parses_quickly, run_in_child
+from sparse8_service.process.child import CHILD_BYTES, parses_quickly, run_in_child
 from sparse8_service.process.settings import MiB
 
 JSON_LENGTH = b"inference-header-content-length"
@@ -51,9 +51,14 @@ class Exchange(Response):
         declared = int(headers.get(b"content-length", 0))
         room = service.room_to_answer(self._model[0], declared) if declared > SMALL_BYTES else 0
         with service.admit() as claim:
-            limits = () if given else _LIMITS
-            body = await read_body(headers, receive, claim, settings, limits, room)
-            json_length = len(body) if given is None else _json_length(given, body)
+            body: Body
+            if declared > QUICK_BYTES and given and b"content-encoding" not in headers:
+                tensors_at = _json_length(given, declared)
+                body = await read_aligned(headers, receive, claim, settings, room, tensors_at)
+            else:
+                limits = () if given else _LIMITS
+                body = await read_body(headers, receive, claim, settings, limits, room)
+            json_length = len(body) if given is None else _json_length(given, len(body))
             check_size(json_length, settings, *_LIMITS)
             resident = await service.model_to_call(*self._model, claim)
 
@@ -93,7 +98,7 @@ class Exchange(Response):
         while (await self._receive())["type"] != "http.disconnect":
             pass
 
-    async def _decode_large(self, body: bytes, json_length: int) -> Decoded:
+    async def _decode_large(self, body: Body, json_length: int) -> Decoded:
         executors, turns = self._service.executors, self._service.turns
         encoded = body, json_length, self._service.settings.max_json_depth
 
@@ -106,11 +111,18 @@ class Exchange(Response):
         job: asyncio.Future[Decoded]
         if json_length <= QUICK_JSON_BYTES:  # at most a copy, which needs no interpreter
             job = executors.codecs.submit(decode, *encoded)
-        elif json_length > LOOP_JSON_BYTES // 4 and not parses_quickly(body, json_length):
-            job = executors.children.submit(run_in_child, decode, *encoded)
+        elif json_length > CHILD_BYTES or (
+            json_length > LOOP_JSON_BYTES // 4
+            and not parses_quickly(bytes(body[:json_length]), json_length)
+        ):
+            job = executors.children.submit(_decode_in_child, *encoded)
         else:
             job = asyncio.ensure_future(decode_in_turn())
         return await unless_abandoned(job, self._departure)
+
+
+def _decode_in_child(body: Body, json_length: int, max_json_depth: int) -> Decoded:
+    return run_in_child(decode, bytes(body), json_length, max_json_depth)
 
 
 def _compressed(pieces: Pieces, encoding: bytes) -> Pieces:
@@ -118,10 +130,10 @@ def _compressed(pieces: Pieces, encoding: bytes) -> Pieces:
     return [*map(compressor.compress, pieces), compressor.flush()]
 
 
-def _json_length(given: bytes, body: bytes) -> int:
-    if not (given.isdigit() and len(given) < 20 and int(given) <= len(body)):
+def _json_length(given: bytes, size: int) -> int:
+    if not (given.isdigit() and len(given) < 20 and int(given) <= size):
         raise RequestError(
             f"Inference-Header-Content-Length is {shown(given.decode('latin-1'))}; it must be the "
-            f"length of the JSON that starts the body, which has {len(body)} bytes in all"
+            f"length of the JSON that starts the body, which has {size} bytes in all"
         )
     return int(given)

@@ -11,9 +11,10 @@ from time import monotonic
 from starlette.responses import Response
 from starlette.types import Send
 
-DISCARDED_A_SECOND = 2**25
 # Less than the 5 s for which httpx lets a write wait.
-LONGEST_PAUSE_SECONDS = 4.0
+LONGEST_PAUSE_SECONDS = 4.5
+# A body of this size adds half of what is left of that to the next one's pause.
+BACKLOG_BYTES = 2**28
 
 
 class Refusals:
@@ -21,10 +22,11 @@ class Refusals:
         self._free_at = 0.0
 
     def pause_for(self, unread: int) -> float:
-        """The seconds until the bodies refused before this one are paid for."""
+        """Pauses grow toward the longest but never reach it, so that no two end together."""
         now = monotonic()
-        pause = min(max(self._free_at - now, 0), LONGEST_PAUSE_SECONDS)
-        self._free_at = now + pause + unread / DISCARDED_A_SECOND
+        pause = max(self._free_at - now, 0)
+        share = unread / (unread + BACKLOG_BYTES)
+        self._free_at = now + pause + share * (LONGEST_PAUSE_SECONDS - pause)
         return pause
 
     async def send(self, response: Response, unread: int, send: Send) -> None:

@@ -146,7 +146,7 @@ class Registry:
         loads = self._executors.loads
         try:
             size = await loads.submit(self._store.size, name, version) or 0
-            async with self.residency.room_to_load(size):
+            async with self.residency.room_to_load(name, version, size):
                 resident = await loads.submit(self._read_and_pack, name, version)
                 self._keep(resident)
                 if size > SMALL_FILE_BYTES:

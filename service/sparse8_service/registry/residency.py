@@ -15,8 +15,8 @@ from sparse8_service.registry.summaries import LayerSummary
 PINNED_SECONDS = 60.0
 #: A file up to this size loads at once, whatever else is loading.
 SMALL_FILE_BYTES = 2**22
-# Over a file's size: the most that loading takes, and the least that the packed model does.
-_LOAD_PEAK, _LEAST_PACKED = 5, 0.5
+# Over a file's size: the most that loading takes, and what a new model takes once packed.
+_LOAD_PEAK, _LIKELY_PACKED = 6.5, 2.25
 _POLL_SECONDS = 0.005
 _RECORD_BYTES = 24
 
@@ -58,6 +58,8 @@ class Residency:
         self._kept_bytes = self._loading_bytes = 0
         #: Large models that were dropped, but that calls in flight still keep in memory.
         self._lingering: set[Resident] = set()
+        #: By name and version, the size of each model that has been in memory.
+        self._known_bytes: dict[str, dict[int, int]] = {}
         self._door = asyncio.Lock()
 
     def __iter__(self) -> Iterator[Resident]:
@@ -78,20 +80,22 @@ class Residency:
         self._names.setdefault(newcomer.name, {})[newcomer.version] = newcomer
         self._oldest_first[newcomer] = None
         self._kept_bytes += newcomer.nbytes
+        self._known_bytes.setdefault(newcomer.name, {})[newcomer.version] = newcomer.nbytes
 
     @asynccontextmanager
-    async def room_to_load(self, file_bytes: int) -> AsyncIterator[None]:
+    async def room_to_load(self, name: str, version: int, file_bytes: int) -> AsyncIterator[None]:
         """Loads share what the limit leaves free. Past that they go one at a time.
 
         Only the model's lasting size pushes others out. If its peak did, two models that fit
         together would push each other out for ever.
         """
-        peak = _LOAD_PEAK * file_bytes
+        peak = int(_LOAD_PEAK * file_bytes)
+        lasting = self._known_bytes.get(name, {}).get(version, int(_LIKELY_PACKED * file_bytes))
         if file_bytes > SMALL_FILE_BYTES:
             async with self._door:
                 while self._loading_bytes and self._bytes() + peak > self._max_bytes:
                     await asyncio.sleep(_POLL_SECONDS)
-                self._shrink_to(self._max_bytes - int(_LEAST_PACKED * file_bytes))
+                self._shrink_to(self._max_bytes - lasting)
                 while self._lingering and self._bytes() + peak > self._max_bytes:
                     await asyncio.sleep(_POLL_SECONDS)
         else:
@@ -104,6 +108,9 @@ class Residency:
 
     def tidy(self, name: str, live: list[int], listed_at: float) -> None:
         """Drop versions that are deleted, or replaced by one in memory and no longer asked for."""
+        known = self._known_bytes.pop(name, {})
+        if known := {version: size for version, size in known.items() if version in live}:
+            self._known_bytes[name] = known
         versions = self.versions(name)
         for version, resident in list(versions.items()):
             unpinned = monotonic() - resident.pinned_at > PINNED_SECONDS

@@ -83,3 +83,12 @@ def test_an_uploads_answer_has_the_readers_warnings(http, name):
     file = (FIXTURES / "samples/pytorch/fbgemm_state_dict.pt").read_bytes()
     (warning,) = http.put(f"/v2/models/{name}?format=pytorch", content=file).json()["warnings"]
     assert "with layer=NAME:ACTIVATION" in warning
+
+
+@pytest.mark.parametrize("padding", [0, 1, 2, 3, 20_000, 300_000])
+def test_a_large_tensor_after_json_of_any_length(http, name, padding):
+    state, x = random_state(2, 8), random_input(40_000, 8, dtype="f4")
+    upload(http, name, state)
+    request = request_of(x, binary=True, content_type="[" * padding)
+    response = http.post(f"/v2/models/{name}/infer", **request)
+    assert_same(output_of(response), SparseLinear(state)(x))

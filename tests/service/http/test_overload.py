@@ -132,11 +132,11 @@ def test_the_headers_decide_and_count_the_answer_too(own, begin):
     assert admitted.recv(12) == b"HTTP/1.1 200"
 
 
-def test_refused_bodies_are_discarded_at_a_bounded_rate(monkeypatch):
+def test_refused_bodies_wait_longer_the_more_there_are(monkeypatch):
     monkeypatch.setattr(refusals, "monotonic", lambda: now)
     pacing, now = refusals.Refusals(), 100
-    pauses = [pacing.pause_for(refusals.DISCARDED_A_SECOND) for _ in range(7)]
-    assert pauses == [0, 1, 2, 3, 4, 4, 4]
+    pauses = [pacing.pause_for(refusals.BACKLOG_BYTES) for _ in range(4)]
+    assert pauses == [0, 2.25, 3.375, 3.9375]
     now += 5
     assert pacing.pause_for(1) == 0
 

@@ -114,7 +114,7 @@ async def most_loads_at_once(residency, count, file_bytes):
 
     async def load(name):
         nonlocal loading, most
-        async with residency.room_to_load(file_bytes):
+        async with residency.room_to_load(name, 1, file_bytes):
             loading += 1
             await asyncio.sleep(0)
             most = max(most, loading)
@@ -126,7 +126,7 @@ async def most_loads_at_once(residency, count, file_bytes):
 
 
 @pytest.mark.parametrize(
-    ("limit", "file_bytes", "most"), [(256, 50, 1), (1, 50, 1), (1024, 50, 4), (1, 1, 16)]
+    ("limit", "file_bytes", "most"), [(256, 50, 1), (1, 50, 1), (1024, 50, 3), (1, 1, 16)]
 )
 def test_large_models_load_together_only_if_they_fit(limit, file_bytes, most):
     residency = Residency(limit * MiB)
@@ -135,8 +135,25 @@ def test_large_models_load_together_only_if_they_fit(limit, file_bytes, most):
 
 def test_two_models_that_fit_together_stay_together():
     residency = Residency(256 * MiB)
-    asyncio.run(most_loads_at_once(residency, 2, 120 * MiB))
+
+    async def load_what_is_absent():
+        for name in filter(lambda name: not residency.versions(name), "aba"):
+            async with residency.room_to_load(name, 1, 120 * MiB):
+                residency.add(resident(name, 120 * MiB))
+
+    asyncio.run(load_what_is_absent())
     assert len(list(residency)) == 2
+
+
+def test_room_is_made_before_a_load_and_not_after():
+    async def story():
+        residency = Residency(256 * MiB)
+        for name in "ab":
+            residency.add(resident(name, 120 * MiB))
+        async with residency.room_to_load("c", 1, 54 * MiB):
+            assert [each.name for each in residency] == ["b"]
+
+    asyncio.run(story())
 
 
 def test_a_load_waits_for_the_calls_on_the_model_that_it_pushes_out():

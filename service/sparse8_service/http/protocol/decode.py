@@ -18,6 +18,7 @@ from sparse8_service.errors import RequestError
 from sparse8_service.http.protocol.json_data import from_json, may_hold_booleans
 from sparse8_service.http.protocol.messages import InferenceRequest, Input, explain
 
+Body = bytes | memoryview
 _ERRORS_UNDER: dict[object, values.Raises] = {
     ("parameters",): ParameterError,
     ("inputs",): TensorError,
@@ -51,11 +52,11 @@ class _Tensor(NamedTuple):
     size: int
 
 
-def decode(body: bytes, json_length: int, max_json_depth: int) -> tuple[Envelope, dict[str, Array]]:
+def decode(body: Body, json_length: int, max_json_depth: int) -> tuple[Envelope, dict[str, Array]]:
     """`body` is `json_length` bytes of JSON, then the binary tensors in the order of the inputs."""
     tail = len(body) - json_length
     parse = _parse_remembered if tail and json_length <= 1024 else _parse
-    envelope, tensors, binary_size = parse(body[:json_length], max_json_depth)
+    envelope, tensors, binary_size = parse(bytes(body[:json_length]), max_json_depth)
     if binary_size != tail:
         raise TensorError(
             f"the inputs' binary_data_size is {binary_size} in all, but {tail} bytes follow the "
@@ -69,7 +70,7 @@ def decode(body: bytes, json_length: int, max_json_depth: int) -> tuple[Envelope
     return envelope, inputs
 
 
-def decode_raw(body: bytes, inputs: list[TensorMetadata]) -> tuple[Envelope, dict[str, Array]]:
+def decode_raw(body: Body, inputs: list[TensorMetadata]) -> tuple[Envelope, dict[str, Array]]:
     """Triton's raw request: the bytes of the model's one input, and no JSON."""
     raw = "Inference-Header-Content-Length is 0, so the body is one raw tensor"
     if len(inputs) > 1 or inputs[0].shape.count(-1) > 1:
@@ -175,7 +176,7 @@ def _tensor(given: Input, field: str, offset: int, wary: bool) -> _Tensor:
     return _Tensor(name, dtype, shape, None, offset, needed)
 
 
-def from_binary(body: bytes, offset: int, size: int, dtype: np.dtype[Any], name: str) -> Array:
+def from_binary(body: Body, offset: int, size: int, dtype: np.dtype[Any], name: str) -> Array:
     flat = np.frombuffer(body, dtype, size // dtype.itemsize, offset)
     if dtype.kind == "b":
         raw = flat.view(np.uint8)
