@@ -1,1 +1,1 @@
-"""The service over loopback: throughput beside two peers, and behaviour during a large upload."""
+"""The service over loopback: speed beside its peers, and behaviour during a large upload."""

@@ -1,6 +1,14 @@
 import numpy as np
 
 from sparse8.spec.dense import state_from_dense
+from tests import reference
+
+PARAMETERS = {
+    "input_scale": 0.02,
+    "input_zero_point": 64,
+    "output_scale": 0.03,
+    "output_zero_point": 128,
+}
 
 
 def random_state(out_features, in_features, sparsity):
@@ -12,3 +20,9 @@ def random_state(out_features, in_features, sparsity):
     return state_from_dense(
         weight.reshape(out_features, -1), scales, 0, rng.normal(size=len(scales))
     )
+
+
+def save_weights(path, state):
+    """For a peer, which runs in another environment."""
+    weight = reference.dense(state.to_fields()).astype(np.int8)
+    np.savez(path, weight=weight, scales=state.weight_scales, bias=state.bias)

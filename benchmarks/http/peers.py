@@ -1,6 +1,7 @@
 """The servers that sparse8 is measured against, each set up to be as fast as it can."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -10,34 +11,31 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
-import numpy as np
 
-from tests import reference
+from benchmarks.http.layers import save_weights
 from tests.servers import eventually
 
 HERE = Path(__file__).parent
-# MLServer needs an old FastAPI, so it has an environment of its own.
-MLSERVER_ENVIRONMENT = HERE.parents[1] / ".venv-mlserver"
+# MLServer needs an old FastAPI.
 MLSERVER_PACKAGES = ["mlserver==1.7.*", "httptools", "torch==2.13.0"]
 
 
 def empty_route(prefix, scratch):
-    port = _free_port()
+    port = free_port()
     command = [sys.executable, "-m", "uvicorn", "benchmarks.http.empty_route:app"]
     options = [f"--port={port}", "--no-access-log", "--no-proxy-headers", "--no-server-header"]
-    return _serving([*prefix, *command, *options], port, "/", scratch / "empty.log")
+    return serving([*prefix, *command, *options], port, "/", scratch / "empty.log")
 
 
 def mlserver(prefix, scratch, name, state):
-    port = _free_port()
+    port = free_port()
     weights = scratch / "weights.npz"
-    weight = reference.dense(state.to_fields())
-    np.savez(weights, weight=weight, scales=state.weight_scales, bias=state.bias)
+    save_weights(weights, state)
     shutil.copy(HERE / "mlserver_model.py", scratch)
     settings = {
         "host": "127.0.0.1",
         "http_port": port,
-        "grpc_port": _free_port(),
+        "grpc_port": free_port(),
         "parallel_workers": 0,  # in process
         "debug": False,  # no access log
         "metrics_endpoint": None,
@@ -51,27 +49,34 @@ def mlserver(prefix, scratch, name, state):
     }
     (scratch / "settings.json").write_text(json.dumps(settings))
     (scratch / "model-settings.json").write_text(json.dumps(model))
-    command = [*prefix, _install_mlserver(), "start", scratch]
-    return _serving(command, port, f"/v2/models/{name}/ready", scratch / "mlserver.log")
+    command = [
+        *prefix,
+        environment("mlserver", MLSERVER_PACKAGES) / "bin/mlserver",
+        "start",
+        scratch,
+    ]
+    return serving(command, port, f"/v2/models/{name}/ready", scratch / "mlserver.log")
 
 
-def _install_mlserver():
-    programs, stamp = MLSERVER_ENVIRONMENT / "bin", MLSERVER_ENVIRONMENT / "ready"
-    if not stamp.exists() or stamp.read_text().split() != MLSERVER_PACKAGES:
-        print(f"Installing MLServer in {MLSERVER_ENVIRONMENT.name}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", MLSERVER_ENVIRONMENT], check=True)
-        subprocess.run([programs / "pip", "install", "--quiet", *MLSERVER_PACKAGES], check=True)
-        stamp.write_text("\n".join(MLSERVER_PACKAGES))
-    return programs / "mlserver"
+def environment(name, packages):
+    """A virtual environment for a peer whose needs clash with ours."""
+    folder = HERE.parents[1] / f".venv-{name}"
+    stamp = folder / "ready"
+    if not stamp.exists() or stamp.read_text().split() != packages:
+        print(f"Installing {name} in {folder.name}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
+        stamp.write_text("\n".join(packages))
+    return folder.resolve()
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
 @contextmanager
-def _serving(command, port, probe, log_file):
+def serving(command, port, probe, log_file, variables=None):
     url = f"http://127.0.0.1:{port}"
 
     def is_ready():
@@ -81,9 +86,16 @@ def _serving(command, port, probe, log_file):
         except httpx.TransportError:
             return False
 
-    with log_file.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    with log_file.open("w") as log:
+        env = os.environ | (variables or {})
+        process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+    with process:
         try:
             eventually(is_ready, 120)
             yield SimpleNamespace(url=url, process=process)
         finally:
-            process.kill()
+            process.terminate()  # Triton ends its backends, and frees their shared memory
+            try:
+                process.wait(30)
+            finally:
+                process.kill()

@@ -7,6 +7,7 @@ from contextlib import suppress
 import httpx
 import psutil
 
+from benchmarks import figures
 from benchmarks.http.layers import random_state
 from sparse8 import formats
 from tests.servers import running_server
@@ -54,13 +55,11 @@ def measure(prefix, format, body):
 
 
 def report(prefix):
-    print("\n| Upload | Seconds | Slowest liveness probe | Peak memory, over the body's size |")
-    print("|---|--:|--:|--:|")
+    rows = []
     for format, out_features in OUT_FEATURES.items():
         body = formats.write([random_state(out_features, 4096, 0.5)], format)
         seconds, probe, peak = measure(prefix, format, body)
-        print(
-            f"| {len(body) / 1e6:.0f} MB, {format} | {seconds:.1f} | {probe * 1000:.0f} ms "
-            f"| {peak / len(body):.1f}x |",
-            flush=True,
-        )
+        label = f"{len(body) / 1e6:.0f} MB, {format}"
+        rows.append([label, f"{seconds:.1f}", f"{probe * 1000:.0f} ms", f"{peak / len(body):.1f}x"])
+    head = ["Upload", "Seconds", "Slowest liveness probe", "Peak memory, over the body's size"]
+    return figures.table(head, rows)
