@@ -16,6 +16,7 @@ SUITE = [
     HERE / "test_kernels.py",
     HERE / "test_float_stages.py",
     HERE / "test_operators.py",
+    HERE / "test_planner.py",
     *(HERE.parent / f"runtime/test_{n}.py" for n in RUNTIME_TESTS),
 ]
 VNNI = ["avx512vnni", "avxvnni"]

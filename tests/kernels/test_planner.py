@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import sparse8
-from sparse8.kernels import ISA, planner
+from sparse8.kernels import planner
+from sparse8.kernels.cpu import ISA
 from sparse8.kernels.layouts.layout import Offer
 from sparse8.kernels.records import MAX_TILE, Pass
 from sparse8.kernels.stages import dynamic
@@ -58,7 +59,7 @@ def test_the_overhead_of_a_pass_favours_fewer():
 
 
 def test_the_cost_grows_with_rows_and_weights_and_adds_up_over_a_chain():
-    full, pruned = (sparse8.SparseLinear(random_state(512, 512, sparsity=s)) for s in (0, 0.9))
+    full, pruned = (packed((1, 4), sparsity, (1536, 1536)) for sparsity in (0, 0.9))
     costs = [pruned.cost(rows) for rows in range(300)]
     assert costs[0] == 0
     assert all(fewer < more for fewer, more in pairwise(costs))
