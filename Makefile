@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 DEPLOY := .venv-deploy/bin
 PROGRAMS := .cache/programs
 
-.PHONY: run test lint test-peers test-emulated test-install test-container test-cluster test-churn \
+.PHONY: run test lint test-peers test-paths test-emulated test-install test-container test-cluster test-churn \
 	bench bench-models bench-http bench-overload bench-accuracy lock
 
 run: .venv/ready
@@ -25,8 +25,11 @@ lint: .venv-dev/ready
 test-peers: .venv-peers/ready $(PROGRAMS)/ready
 	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" $(PEERS)/pytest tests/peers
 
+test-paths: .venv-dev/ready
+	$(DEV)/pytest tests/emulated
+
 test-emulated: .venv-dev/ready
-	tests/emulated/run
+	tests/emulated/run $(CPUS)
 
 test-install: .venv-dev/ready
 	$(DEV)/pytest tests/install

@@ -1,4 +1,4 @@
-"""A pytest plugin that runs the VNNI path named by SPARSE8_MODELLED_ISA on any CPU.
+"""A pytest plugin that runs the x86 path named by SPARSE8_MODELLED_ISA on any CPU.
 
 The path's layouts, lane counts and kernels are the real ones. Only its x86 intrinsics are replaced,
 by plain LLVM code that does what Intel's manual says.
@@ -24,6 +24,29 @@ def vpdpbusd(builder, sums, unsigned, signed):
     return sums
 
 
+def neighbours(builder, left, right):
+    """The int32 products of each even element, and those of each odd one, added."""
+    products = builder.mul(left, right)
+    count = products.type.count
+    return builder.add(
+        *(llvm.shuffle(builder, products, products, range(at, count, 2)) for at in (0, 1))
+    )
+
+
+def pmaddubsw(builder, unsigned, signed):
+    wide = ir.VectorType(llvm.I32, unsigned.type.count)
+    sums = neighbours(builder, builder.zext(unsigned, wide), builder.sext(signed, wide))
+    for comparison, limit in (("<", 2**15 - 1), (">", -(2**15))):
+        limits = llvm.filled(sums.type, limit)
+        sums = builder.select(builder.icmp_signed(comparison, sums, limits), sums, limits)
+    return builder.trunc(sums, ir.VectorType(llvm.I16, sums.type.count))
+
+
+def pmaddwd(builder, left, right):
+    wide = ir.VectorType(llvm.I32, left.type.count)
+    return neighbours(builder, builder.sext(left, wide), builder.sext(right, wide))
+
+
 def permute(builder, table, indices):
     result = indices
     for lane in map(llvm.I32, range(indices.type.count)):
@@ -43,6 +66,8 @@ def pshufb(builder, table, indices):
 
 
 MODELS = {
+    "llvm.x86.avx512.pmaddubs.w.512": pmaddubsw,
+    "llvm.x86.avx512.pmaddw.d.512": pmaddwd,
     "llvm.x86.avx2.pshuf.b": pshufb,
     "llvm.x86.avx512.pshuf.b.512": pshufb,
     "llvm.x86.avx512.vpdpbusd.256": vpdpbusd,

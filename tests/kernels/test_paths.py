@@ -1,4 +1,4 @@
-"""Every CPU path passes the kernel tests and gives the same bits. A process runs only one path."""
+"""The choice of a CPU path, and the instructions that it compiles to."""
 
 import os
 import platform
@@ -11,16 +11,6 @@ import pytest
 from sparse8.kernels import cpu
 
 HERE = Path(__file__).parent
-RUNTIME_TESTS = ["call", "quantization", "csr", "golden"]
-SUITE = [
-    HERE / "test_kernels.py",
-    HERE / "test_float_stages.py",
-    HERE / "test_operators.py",
-    HERE / "test_planner.py",
-    *(HERE.parent / f"runtime/test_{n}.py" for n in RUNTIME_TESTS),
-]
-VNNI = ["avx512vnni", "avxvnni"]
-EMULATED = ["avx2", "neon"]
 
 
 def python(*arguments, **variables):
@@ -31,20 +21,6 @@ def python(*arguments, **variables):
         capture_output=True,
         text=True,
     )
-
-
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", [name for name in cpu.PATHS if name != cpu.ISA.name])
-def test_the_other_paths(name):
-    if name in cpu.available():
-        plugin, variables = [], {"SPARSE8_ISA": name}
-    elif name in VNNI:
-        plugin, variables = ["-p", "tests.emulated.modelled"], {"SPARSE8_MODELLED_ISA": name}
-    else:
-        elsewhere = "; `make test-emulated` runs it" if name in EMULATED else ""
-        pytest.skip(f"this CPU lacks {name}{elsewhere}")
-    result = python("-m", "pytest", "-qx", *plugin, *SUITE, **variables)
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM compiles only for the host's kind")
