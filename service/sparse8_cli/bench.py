@@ -9,6 +9,9 @@ from typer import Argument, BadParameter, Option
 from sparse8_cli.terminal import AsJson, duration, print_json, print_table, say
 from sparse8_cli.timing_flags import Shapes, Sizes, Threads, described, shapes_of, sizes_of
 
+_NOTICEABLE = 0.01
+_WITHOUT_VNNI = "avx2", "avx512"
+
 
 def bench(
     file: Annotated[Path, Argument(help="A chain or a network.")],
@@ -22,7 +25,7 @@ def bench(
     shapes, sizes = shapes_of(shape), sizes_of(dim)
     if not math.isfinite(seconds):
         raise BadParameter(f"{seconds} is not a number of seconds", param_hint="--seconds")
-    from sparse8 import runtime
+    from sparse8 import formats, runtime
 
     found = runtime.compare(file, shapes, sizes, threads, seconds)
     speedup = found.onnxruntime / found.ours
@@ -41,3 +44,7 @@ def bench(
     rows = [("sparse8", duration(found.ours)), ("ONNX Runtime", duration(found.onnxruntime))]
     print_table(("engine", "median call"), rows, justify="right")
     say(f"sparse8 is {speedup:.2f}x as fast. The outputs differ by {found.difference:.2%}.")
+    if formats.format_of(file) != "onnx":
+        say("ONNX Runtime ran an export of the model.")
+    elif found.difference > _NOTICEABLE and runtime.cpu_path() in _WITHOUT_VNNI:
+        say("On this CPU, ONNX Runtime's sums with int8 weights can saturate. Ours are exact.")

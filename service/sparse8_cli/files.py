@@ -33,7 +33,7 @@ def inspect(
     threads: Threads = 1,
     as_json: AsJson = False,
 ) -> None:
-    """List a file's layers, and the products of a network that stay on ONNX Runtime."""
+    """List a file's layers, and say why a network's other matrix products are not layers."""
     from sparse8_cli import block_maps, images, inspection, listing, paths
 
     if image and not plot:

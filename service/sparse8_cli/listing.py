@@ -38,7 +38,7 @@ def _print_network(report: Report) -> None:
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
         say("")
-        say(f"On ONNX Runtime, because {reason}:")
+        say(f"Not a layer, because {reason}:")
         for name in names:
             say(f"  {name}")
 
@@ -60,8 +60,8 @@ def print_stored(answer: Report) -> None:
         for port in answer[f"{side}s"]:
             say(f"  {side} {port['name']}: {port['datatype']} {port['shape']}")
     if left_out := answer.get("left_out"):
-        products = counted(len(left_out), "other matrix product")
-        say(f"  {products} left to ONNX Runtime; `sparse8 inspect` says why")
+        products = counted(len(left_out), "matrix product")
+        say(f"  {products} outside the layers; `sparse8 inspect` says why")
 
 
 def _cells(layer: Report) -> tuple[str, ...]:

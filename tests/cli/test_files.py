@@ -41,7 +41,7 @@ def test_names_stay_text_and_a_layer_that_cannot_run_is_explained(cli):
     onnx.save(model, "mlp.onnx")
     _, _, row, *_, reason, name = lines(cli("inspect mlp.onnx"))
     assert row.startswith(r"[red]\x1b[2J 16 x 16")
-    assert reason.startswith("On ONNX Runtime, because transA is 1")
+    assert reason.startswith("Not a layer, because transA is 1")
     assert name == r"turned\n"
 
 

@@ -74,6 +74,11 @@ def test_the_flags_settle_what_a_csv_leaves_open(cli, layer):
     assert cli(f"{line} --header --skip-column 65").json["data"] == layer(X).tolist()
 
 
+def test_an_output_of_another_extension_is_not_binary_in_silence(cli, layer):
+    assert "'y.txt' is in NumPy's binary" in cli("infer layer.safetensors x.npy -o y.txt").err
+    np.testing.assert_array_equal(np.load("y.txt"), layer(X))
+
+
 def test_a_warning_goes_to_stderr(cli, layer):
     np.savez("x.npz", x=X, y=np.arange(5))
     result = cli("infer layer.safetensors x.npz --json")

@@ -1,3 +1,5 @@
+import re
+import shutil
 import socket
 from pathlib import Path
 from uuid import uuid4
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 
 import sparse8
+from tests.formats.samples import FIXTURES
 from tests.pruning.samples import activations, float_layer, relative_error
 from tests.servers import running_server
 
@@ -66,6 +69,16 @@ def test_promote_and_a_change_of_outputs(cli, name):
     assert [(row[1], row[-1]) for row in rows] == [("1", "no"), ("2", "no"), ("3", "yes")]
     assert rows[0][3:5] == rows[2][3:5] != rows[1][3:5]
     assert rows[2][-2] == "yes"
+
+
+@pytest.mark.parametrize("line", ["inspect {}", "convert {} out.json", "upload NAME.new {}"])
+def test_each_command_warns_of_what_a_file_cannot_show(cli, name, line):
+    shutil.copy(FIXTURES / "samples/pytorch/fbgemm_state_dict.pt", "dict.pt")
+    result = cli(line.format("dict.pt").replace("NAME", name))
+    assert result.status == 0
+    assert re.fullmatch(
+        r"warning: .* run as: input -> .* -> output\. .* --layer NAME:.*\n", result.err
+    )
 
 
 def test_list_and_delete(cli, name):

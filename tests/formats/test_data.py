@@ -214,7 +214,6 @@ def test_each_extension_is_written_as_numpy_reads_it(tmp_path, dtype):
     y = (np.random.default_rng(0).random((4, 5)) * 200).astype(dtype)
     for name, load in {
         "y.npy": np.load,
-        "y.out": np.load,
         "y.npz": lambda path: np.load(path)["file"],
         "y.CSV": lambda path: np.loadtxt(path, dtype, delimiter=","),
         "y.tsv": lambda path: np.loadtxt(path, dtype, delimiter="\t"),

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from sparse8 import Sparse8Error, formats
+from sparse8.formats import onnx as onnx_format
 from sparse8.spec import LayerState
 from tests.formats import graphs
 from tests.formats.graphs import MICROSOFT, WIDTH, Builder, read
@@ -62,6 +63,18 @@ def test_a_network(form):
 def test_a_network_keeps_its_pair_for_each_row():
     model, feed = graphs.residual_mlp()
     assert exported(read(model).replace(dynamic="row"), feed).dynamic == "row"
+
+
+@pytest.mark.parametrize("form", graphs.FORMS)
+def test_the_form_for_timing_is_as_onnx_runtimes_own_quantizer_writes(form):
+    model, feed = graphs.residual_mlp(form)
+    data = onnx_format.write(read(model).replace(dynamic="row"), exact=False)
+    graph = onnx.load_from_string(data).graph
+    weights = [each.data_type for each in graph.initializer if len(each.dims) == 2]
+    assert weights == [onnx.TensorProto.INT8] * 3
+    assert not {"ReduceMin", "Reciprocal"} & {node.op_type for node in graph.node}
+    found, expected = graphs.by_onnx_runtime(data, feed), graphs.by_onnx_runtime(model, feed)
+    np.testing.assert_allclose(found[0], expected[0], atol=1e-5)
 
 
 def around_a_layer(ending, opset=13):

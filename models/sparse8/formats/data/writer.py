@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 import numpy as np
 
+from sparse8.advice import warn
 from sparse8.errors import ParameterError, shown
 from sparse8.formats.atomic import write_atomically
 from sparse8.spec.values import Array
@@ -30,6 +31,8 @@ def write_data(arrays: Mapping[str, Array], path: str | PathLike[str]) -> None:
         _write_table(file, next(iter(arrays.values())), _DELIMITERS[suffix])
     else:
         np.save(file, next(iter(arrays.values())))
+        if suffix != ".npy":
+            warn(f"{shown(name.name)} is in NumPy's binary .npy format; for text, write a .csv")
     write_atomically(path, file.getvalue())
 
 

@@ -83,7 +83,14 @@ def _with_recorded_pair(state: LayerState, model: ModelProto, limits: Limits) ->
     return state
 
 
-def write(model: Sequence[LayerState] | NetworkState) -> bytes:
-    proto = export.of_network(model) if isinstance(model, NetworkState) else export.of_chain(model)
+def write(model: Sequence[LayerState] | NetworkState, exact: bool = True) -> bytes:
+    """Unless `exact`, in the form that ONNX Runtime runs fastest, which is for timing it fairly.
+
+    That form has int8 weights, and one pair for each tensor.
+    """
+    if isinstance(model, NetworkState):
+        proto = export.of_network(model, exact)
+    else:
+        proto = export.of_chain(model, exact)
     data: bytes = proto.SerializeToString()
     return data

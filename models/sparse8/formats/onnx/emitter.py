@@ -20,9 +20,10 @@ _AXES_AS_INPUT = {"ReduceSum": 13, "ReduceMin": 18, "ReduceMax": 18, "ReduceMean
 
 
 class Emitter:
-    def __init__(self, graph: GraphProto, opset: int, taken: Iterable[str]) -> None:
+    def __init__(self, graph: GraphProto, opset: int, taken: Iterable[str], exact: bool) -> None:
         """Appends to `graph`. `taken` has the names that its nodes and tensors use already."""
         self._graph, self._opset, self._taken = graph, opset, set(taken)
+        self._exact = exact
         self._weights: dict[str, dict[str, str]] = {}
         self._numbers: dict[float, str] = {}
 
@@ -94,21 +95,24 @@ class Emitter:
         weight, is_float = self._weights[name], call.input_dtype is np.float32
         if not call.input_pair:
             rule = "onnx" if call.options == ONNX_RULE else None
-            formula = formulas.CHOOSING["row" if call.by_row else None, rule]
-            return self.formula(formula, name, {"x": x, **weight})
+            key = ("row" if call.by_row else None, rule) if self._exact else (None, "onnx")
+            return self.formula(formulas.CHOOSING[key], name, {"x": x, **weight})
         dtype = np.uint8 if is_float else call.input_dtype
         pair = self._pair(f"{name}/input", call.input_pair, dtype)
-        if is_float:
+        if is_float and not self._exact:
+            x = self.node("QuantizeLinear", [x, *pair.values()], f"{name}/q")
+        elif is_float:
             return self.formula(formulas.OF_FLOATS, name, {"x": x, **pair, **weight})
         return self.formula(formulas.OF_BYTES, name, {"q": x, **pair, **weight})
 
     def _weight(self, name: str, state: LayerState) -> dict[str, str]:
-        """As uint8, because ONNX Runtime's sums with int8 weights saturate without VNNI."""
+        """Only uint8 is exact: without VNNI, ONNX Runtime's sums with int8 weights saturate."""
+        stored = _unsigned if self._exact else np.asarray
         shape = () if state.per_tensor else (-1,)
         arrays = {
-            "w": _unsigned(state.to_dense()).T,
+            "w": stored(state.to_dense()).T,
             "w_scale": state.weight_scales.reshape(shape),
-            "w_zero": _unsigned(state.weight_zero_points).reshape(shape),
+            "w_zero": stored(state.weight_zero_points).reshape(shape),
         }
         return {key: self.constant(f"{name}/{key}", array) for key, array in arrays.items()}
 

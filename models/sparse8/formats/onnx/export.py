@@ -22,7 +22,7 @@ _LEAST_OPSET, _CHAIN_OPSET, _CHAIN_IR_VERSION = 11, 13, 7
 _KEPT_DOMAINS = (*STANDARD_DOMAINS, "ai.onnx.ml")
 
 
-def of_chain(states: Sequence[LayerState]) -> ModelProto:
+def of_chain(states: Sequence[LayerState], exact: bool) -> ModelProto:
     _check_size(states, 0)
     ends = [
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", width])]
@@ -34,7 +34,7 @@ def of_chain(states: Sequence[LayerState]) -> ModelProto:
         ir_version=_CHAIN_IR_VERSION,
         producer_name=PRODUCER,
     )
-    emitter, x = Emitter(model.graph, _CHAIN_OPSET, ["input", "output"]), "input"
+    emitter, x = Emitter(model.graph, _CHAIN_OPSET, ["input", "output"], exact), "input"
     calls = resolve([state.defaults for state in states], np.dtype(np.float32), {})
     for index, (state, call) in enumerate(zip(states, calls, strict=True)):
         output = "output" if index == len(states) - 1 else emitter.fresh(f"{index}/output")
@@ -45,7 +45,7 @@ def of_chain(states: Sequence[LayerState]) -> ModelProto:
     return model
 
 
-def of_network(network: NetworkState) -> ModelProto:
+def of_network(network: NetworkState, exact: bool) -> ModelProto:
     _check_size(network.layers.values(), network.model.ByteSize())
     source = _in_a_late_enough_opset(network.model)
     opset, old = standard_opset(source), source.graph
@@ -57,7 +57,7 @@ def of_network(network: NetworkState) -> ModelProto:
     for part in ("input", "output", "initializer", "value_info"):
         getattr(new, part).extend(getattr(old, part))
 
-    emitter, uses = Emitter(new, opset, names_in(source)), iter(network.uses)
+    emitter, uses = Emitter(new, opset, names_in(source), exact), iter(network.uses)
     for node in old.node:
         if node.domain == DOMAIN:
             use = next(uses)
