@@ -147,6 +147,8 @@ class Registry:
         try:
             size = await loads.submit(self._store.size, name, version) or 0
             async with self.residency.room_to_load(name, version, size):
+                if size > SMALL_FILE_BYTES:  # of the models that left to make room
+                    await loads.submit(trim_heap)
                 resident = await loads.submit(self._read_and_pack, name, version)
                 self._keep(resident)
                 if size > SMALL_FILE_BYTES:
