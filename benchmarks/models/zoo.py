@@ -140,7 +140,7 @@ def samples(model):
         return [{"pixel_values": image.astype(np.float32)} for image in images]
     from transformers import AutoTokenizer
 
-    from benchmarks.accuracy import paragraphs
+    from benchmarks.accuracy.layers import paragraphs
 
     tokenizer = AutoTokenizer.from_pretrained(MODELS[model][0])
     options = {"truncation": True, "max_length": 128, "return_token_type_ids": model == "minilm"}

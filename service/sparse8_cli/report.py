@@ -15,16 +15,22 @@ from sparse8_cli.terminal import print_table, progress_bar, say, size
 
 @contextmanager
 def progress() -> Iterator[Callable[[Sequence[float], float], None]]:
-    """A bar on a terminal; in a log, a line for each sparsity tried."""
-    with progress_bar(TimeElapsedColumn()) as bar:
-        task = bar.add_task("Reading the samples", total=1)
+    """For a study of single layers."""
+    with stages() as show:
+        yield lambda sparsities, share: show(f"Compressing at {max(sparsities):.0%}", share)
 
-        def show(sparsities: Sequence[float], share: float) -> None:
-            doing = f"Compressing at {max(sparsities):.0%}" if share < 1 else "Measuring"
+
+@contextmanager
+def stages() -> Iterator[Callable[[str, float], None]]:
+    """A bar on a terminal; in a log, a line whenever the work changes."""
+    with progress_bar(TimeElapsedColumn()) as bar:
+        task = bar.add_task("", total=1)
+
+        def show(doing: str, share: float) -> None:
+            if bar.disable and doing != bar.tasks[0].description:
+                print(doing, file=sys.stderr, flush=True)
             # Short of the total, as a finished task stops its clock.
             bar.update(task, description=doing, completed=0.99 * share)
-            if bar.disable and share == 0:
-                print(doing, file=sys.stderr, flush=True)
 
         yield show
 

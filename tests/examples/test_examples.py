@@ -21,3 +21,9 @@ def test_the_served_digits_classifier_is_within_one_and_a_half_points(server):
     assert sparsities == pytest.approx([80] * 3, abs=0.1)
     assert in_float > 95
     assert served == in_library >= in_float - 1.5
+
+
+def test_the_tabular_classifier_is_within_one_and_a_half_points(server):
+    line = run_example("tabular_mlp.py", server)[-1]
+    in_float, compressed = map(float, re.findall(r"([\d.]+)%", line))
+    assert compressed >= in_float - 1.5 > 90

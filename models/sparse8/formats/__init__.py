@@ -16,6 +16,7 @@ from sparse8.formats.contents import Contents as Contents
 from sparse8.formats.data import CsvOptions as CsvOptions
 from sparse8.formats.data import read_data as read_data
 from sparse8.formats.data import read_inputs as read_inputs
+from sparse8.formats.data import read_texts as read_texts
 from sparse8.formats.data import write_data as write_data
 from sparse8.formats.limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from sparse8.formats.limits import NO_LIMITS as NO_LIMITS

@@ -56,7 +56,7 @@ class Compressor:
         self, sparsities: Sequence[float], progress: Callable[[float], None] = lambda share: None
     ) -> Compressed:
         """Compress each layer at its sparsity. `progress` hears the share of the work done."""
-        sparsities = [_share(sparsity) for sparsity in sparsities]
+        sparsities = [check_sparsity(sparsity) for sparsity in sparsities]
         steps = count(1)
         progress(0)
 
@@ -117,7 +117,7 @@ def _pair(side: str, tensor: Array) -> dict[str, Any]:
     return pair_fields(side, choose_qparams(*min_max(tensor)))
 
 
-def _share(sparsity: Any) -> float:
+def check_sparsity(sparsity: Any) -> float:
     share = float(values.single(sparsity, "sparsity", ParameterError))
     if not 0 <= share < 1:
         raise ParameterError(

@@ -122,11 +122,7 @@ class Study:
 
     def sparsest_within(self, max_error: float) -> Trial:
         """Bisect the whole percentages for the last one whose error is at most `max_error`."""
-        if not 0 < max_error < 1:
-            raise ParameterError(
-                f"{option('max_error')} is {shown(max_error)}; "
-                "it must be above 0 and below 1, such as 0.1"
-            )
+        check_max_error(max_error)
         best = self.uniform_trial(0)
         if best.errors[-1].total > max_error:
             raise ParameterError(
@@ -166,6 +162,14 @@ class Study:
             gaps = pruned - exact, served - pruned, served - exact
             errors.append(Errors(*(_norm(gap) / (_norm(exact) or 1) for gap in gaps)))
         return errors
+
+
+def check_max_error(max_error: float) -> None:
+    if not 0 < max_error < 1:
+        raise ParameterError(
+            f"{option('max_error')} is {shown(max_error)}; "
+            "it must be above 0 and below 1, such as 0.1"
+        )
 
 
 def hold_out(rows: Array, widest: int) -> tuple[Array, Array]:

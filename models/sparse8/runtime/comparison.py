@@ -75,7 +75,7 @@ def compare(
             expected = session.run(None, inputs)
         except Exception as error:  # its errors have no base class of their own
             raise TensorError(f"ONNX Runtime refuses these inputs: {reason(error)}") from None
-        times = _medians([ours, lambda: session.run(None, inputs)], seconds)
+        times = medians([ours, lambda: session.run(None, inputs)], seconds)
     finally:
         set_num_threads(before)
     difference = max(map(_difference, outputs, expected))
@@ -188,7 +188,7 @@ def _sample(
     return np.ones(shape, dtype)  # most likely a mask
 
 
-def _medians(calls: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
+def medians(calls: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
     """They take turns, so that both meet the same noise. Each warms its caches first."""
     times: list[list[float]] = [[] for _ in calls]
     end = perf_counter() + seconds

@@ -1,0 +1,163 @@
+"""From a module that holds our layers to a file that runs without PyTorch."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor, nn
+from torch.ao.nn import quantized
+
+from sparse8 import formats
+from sparse8.advice import warn
+from sparse8.errors import FormatError, ParameterError, Sparse8Error
+from sparse8.formats.weights import pair_fields
+from sparse8.pruning.whole.assembly import Definition, assembled, runnable
+from sparse8.pruning.whole.graph import with_nodes
+from sparse8.pruning.whole.judging import runner_of
+from sparse8.pruning.whole.quantizing import Quantized
+from sparse8.pruning.whole.rewriting import layer_name, with_activations
+from sparse8.spec.network import DOMAIN, NetworkState, layer_node
+from sparse8.spec.parameters import Pair
+from sparse8.torch.calls import Call
+from sparse8.torch.marking import Marked, marked_trace, padded, results
+from sparse8.torch.modules import Linear, copy_with, require_module
+from sparse8.torch.tracing import is_close
+
+_AXES = "batch", "sequence"
+#: The runtimes differ in the last bit, and a few values then round to another 8-bit step.
+_TOLERANCE = 0.05
+
+
+def export(module: nn.Module, example: Any, path: str | PathLike[str]) -> None:
+    """Write what `compress` or `convert` gave, for `sparse8.load` and the server.
+
+    `example` is what `module` takes. The batch size and the sequence length stay free, if the
+    file gives the module's answers at other sizes too.
+    """
+    require_module(module)
+    formats.format_of(path)
+    module = copy_with(module, {})
+    layers = {name or "linear": it for name, it in module.named_modules() if isinstance(it, Linear)}
+    if not layers:
+        raise ParameterError(
+            "the module has no layer of sparse8's; give it to sparse8.torch.compress or "
+            "sparse8.torch.convert first"
+        )
+    call = Call(module, example)
+    input_pairs = _input_pairs(module, layers, call)
+    # A trace has only floats. The pairs of quantized tensors move into our nodes.
+    stubs = (
+        x for x in module.modules() if isinstance(x, quantized.Quantize | quantized.DeQuantize)
+    )
+    replacements: dict[nn.Module, nn.Module] = {stub: nn.Identity() for stub in stubs}
+    for name, layer in layers.items():
+        plain = Linear(layer.layer)
+        replacements[layer] = Marked(name, plain.weight, plain.bias, layer)
+
+    wanted = _free_axes(call.tensors, len(_AXES))
+    for count in reversed(range(len(_AXES) + 1)):
+        free = _free_axes(call.tensors, count)
+        if count < len(_AXES) and free == _free_axes(call.tensors, count + 1):
+            continue
+        definition = _definition(
+            marked_trace(module, replacements, call, free), layers, input_pairs
+        )
+        trials = call.tensors, padded(_resized(call.tensors, free))
+        if all(_gives_the_same(definition, module, call, tensors) for tensors in trials):
+            if free != wanted:
+                warn(f"the file takes only the example's {' and '.join(_AXES[count:])} size")
+            return formats.write_file(definition, path)
+    raise FormatError(
+        "the module's trace gives other answers than the module does, as happens when its code "
+        "branches on its inputs' values, or leaves PyTorch's operators"
+    )
+
+
+def _input_pairs(module: nn.Module, layers: Mapping[str, Linear], call: Call) -> dict[Linear, Pair]:
+    pairs: dict[Linear, Pair] = {}
+
+    def note(layer: Linear, inputs: tuple[Tensor, ...]) -> None:
+        if inputs[0].is_quantized:
+            pairs[layer] = inputs[0].q_scale(), inputs[0].q_zero_point()
+
+    hooks = [layer.register_forward_pre_hook(note) for layer in layers.values()]
+    found = results(module, call, call.tensors)
+    if any(x.is_quantized for x in (*call.tensors.values(), *found.values())):
+        raise ParameterError(
+            "the module takes or gives a quantized tensor; to be exported it must start with its "
+            "Quantize module and end with its DeQuantize"
+        )
+    for hook in hooks:
+        hook.remove()
+    return pairs
+
+
+def _free_axes(tensors: Mapping[str, Tensor], count: int) -> dict[str, dict[int, str]]:
+    """Axis 0 is the batch. Axis 1 is the sequence of ids or a mask, and of rank-3 floats."""
+    names: dict[tuple[int, int], str] = {}
+    free: dict[str, dict[int, str]] = {}
+    for name, x in tensors.items():
+        has_features = x.is_floating_point() and "mask" not in name
+        axes = 1 if x.ndim > 3 else min(x.ndim - has_features, len(_AXES))
+        free[name] = {}
+        for axis in range(min(axes, count)):
+            is_first = _AXES[axis] not in names.values()
+            label = _AXES[axis] if is_first else f"{name}_{_AXES[axis]}"
+            free[name][axis] = names.setdefault((axis, x.shape[axis]), label)
+    return free
+
+
+def _resized(
+    tensors: Mapping[str, Tensor], free: Mapping[str, Mapping[int, str]]
+) -> dict[str, Tensor]:
+    """With one sample more, and one token fewer or, for very few, one more."""
+    found = dict(tensors)
+    for name, axes in free.items():
+        for axis in axes:
+            size = found[name].shape[axis]
+            places = torch.arange(size - 1 if axis and size > 2 else size + 1) % size
+            found[name] = found[name].index_select(axis, places)
+    return found
+
+
+def _definition(
+    model: onnx.ModelProto, layers: Mapping[str, Linear], input_pairs: Mapping[Linear, Pair]
+) -> Definition:
+    nodes, added, used = [], [], {}
+    for node in model.graph.node:
+        if node.domain != DOMAIN:
+            nodes.append(node)
+            continue
+        layer, y = layers[name := layer_name(node)], node.output[0]
+        used[name] = Quantized(layer.state)
+        if not layer.output_pair:
+            nodes.append(node)
+            continue
+        pairs = pair_fields("input", input_pairs[layer]) | pair_fields("output", layer.output_pair)
+        nodes.append(layer_node(name, node.input[0], f"{y}:q", output_datatype="UINT8", **pairs))
+        nodes.append(helper.make_node("DequantizeLinear", [f"{y}:q", f"{y}:s", f"{y}:z"], [y]))
+        added.append(numpy_helper.from_array(np.array(layer.output_pair[0], np.float32), f"{y}:s"))
+        added.append(numpy_helper.from_array(np.array(layer.output_pair[1], np.uint8), f"{y}:z"))
+    found = assembled(with_activations(with_nodes(model, nodes, added)), used, {})
+    # PyTorch's dynamic layers choose one pair for the whole tensor.
+    if isinstance(found, NetworkState) and not any(x.dynamic for x in found.layers.values()):
+        return found.replace(dynamic="tensor")
+    return found
+
+
+def _gives_the_same(
+    definition: Definition, module: nn.Module, call: Call, tensors: Mapping[str, Tensor]
+) -> bool:
+    # The exporter drops the inputs that have no effect.
+    names = [x.name for x in definition.inputs] if isinstance(definition, NetworkState) else tensors
+    run = runner_of(runnable(definition))
+    try:
+        expected = results(module, call, tensors).values()
+        found = run({name: tensors[name].numpy() for name in names})
+    except Sparse8Error:
+        return False
+    return all(is_close(y, wanted, _TOLERANCE) for y, wanted in zip(found, expected, strict=True))

@@ -1,0 +1,178 @@
+"""Tiny models of each kind, saved as Hugging Face saves them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import sparse8
+import sparse8.torch
+from tests.cli.conftest import cli  # noqa: F401
+from tests.examples.running import EXAMPLES
+from tests.pruning.whole.models import relative
+
+WORDS = "the a film plot cast was is very not good bad long dull fine and but".split()  # noqa: SIM905
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 21}
+SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": 40, "initializer_range": 0.15}
+
+
+def texts(count, seed=0):
+    random = np.random.default_rng(seed)
+    return [" ".join(random.choice(WORDS, random.integers(3, 14))) for _ in range(count)]
+
+
+@pytest.fixture(autouse=True)
+def lines(cli, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("sparse8.pruning.whole.judging.SECONDS_A_RACE", 0.01)
+    Path("lines.txt").write_text("\n".join([*texts(150), "very " * 100]))
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def compress(cli):  # noqa: F811
+    return lambda sparsity=0: cli(
+        f"compress m --text lines.txt --sparsity {sparsity} -o m.safetensors --json"
+    )
+
+
+def saved(architecture, **settings):
+    torch.manual_seed(0)
+    kind = getattr(transformers, architecture)
+    model = kind(kind.config_class(**SIZES | settings)).eval()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    tokenizer = transformers.BertTokenizer({word: at for at, word in enumerate(words)})
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained("m")
+    tokenizer.save_pretrained("m")
+    return model, tokenizer
+
+
+def answers(inputs):
+    network = sparse8.load("m.safetensors")
+    return network({spec.name: inputs[spec.name].numpy() for spec in network.inputs})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "sparsity"),
+    [
+        ("BertForSequenceClassification", {}, 0.3),
+        ("BertForTokenClassification", {"num_labels": 5}, 0.3),
+        ("RobertaForSequenceClassification", {"pad_token_id": 0}, 0),
+    ],
+)
+def test_classifiers_and_taggers(compress, architecture, settings, sparsity):
+    model, tokenizer = saved(architecture, **settings)
+    assert compress(sparsity).json["outputs"]["logits"]["same_label"] > 0.8
+    inputs = tokenizer(texts(30, seed=1), padding=True, return_tensors="pt")
+    assert relative(answers(inputs)["logits"], model(**inputs).logits.numpy()) < 0.05 + sparsity
+
+
+def test_a_cross_encoder_takes_pairs(compress):
+    model, tokenizer = saved("BertForSequenceClassification", num_labels=1)
+    Path("lines.txt").write_text(
+        "\n".join(map("\t".join, zip(texts(100), texts(100, 2), strict=True)))
+    )
+    assert compress().json["outputs"]["logits"]["rank_correlation"] > 0.95
+    inputs = tokenizer(texts(9, 3), texts(9, 4), padding=True, return_tensors="pt")
+    assert relative(answers(inputs)["logits"], model(**inputs).logits.numpy()) < 0.05
+
+
+def add_modules(*modules):
+    listed = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    for kind, settings in modules:
+        listed.append({"path": kind, "type": f"sentence_transformers.models.{kind}"})
+        Path("m", kind).mkdir()
+        Path("m", kind, "config.json").write_text(json.dumps(settings))
+    Path("m/modules.json").write_text(json.dumps(listed))
+
+
+@pytest.mark.parametrize(
+    ("settings", "pool"),
+    [
+        ({"pooling_mode_mean_tokens": True, "include_prompt": True}, lambda x: x.mean(0)),
+        ({"pooling_mode": "cls"}, lambda x: x[0]),
+        ({"pooling_mode_max_tokens": True}, lambda x: x.amax(0)),
+    ],
+)
+def test_a_sentence_transformer_keeps_its_pooling(compress, settings, pool):
+    model, tokenizer = saved("BertModel", num_hidden_layers=1)
+    dense = {"in_features": 32, "out_features": 24, "activation_function": "torch.nn.Tanh"}
+    add_modules(("Pooling", settings), ("Dense", dense), ("Normalize", {}))
+    weight = torch.randn(24, 32) / 6
+    save_file({"linear.weight": weight}, "m/Dense/model.safetensors")
+    assert compress().json["outputs"]["sentence_embedding"]["cosine"] > 0.99
+    new = texts(6, seed=1)
+    found = answers(tokenizer(new, padding=True, return_tensors="pt"))["sentence_embedding"]
+    for text, vector in zip(new, found, strict=True):
+        exact = (weight @ pool(model(**tokenizer(text, return_tensors="pt"))[0][0])).tanh()
+        assert relative(vector, (exact / exact.norm()).numpy()) < 0.05
+
+
+def test_a_repositorys_code_never_runs(compress):
+    saved("BertModel")
+    Path("m/own.py").write_text("open('ran', 'w')")
+    settings = json.loads(Path("m/config.json").read_text())
+    settings |= {"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}
+    Path("m/config.json").write_text(json.dumps(settings))
+    assert "code of its own" in compress().error
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "spoil", "message"),
+    [
+        ("BertForMaskedLM", lambda: None, "'BertForMaskedLM' is not supported"),
+        ("BertModel", lambda: add_modules(("LSTM", {})), "models.LSTM' is not supported"),
+        ("BertModel", lambda: add_modules(("Pooling", {"pooling_mode": "odd"})), "pooling 'odd'"),
+        ("BertModel", lambda: Path("lines.txt").write_text("good\n" * 99), "1 distinct texts"),
+        ("BertModel", lambda: [x.unlink() for x in Path("m").glob("tokenizer*")], "tokenizer"),
+        ("BertModel", lambda: Path("m/model.safetensors").write_text("?"), "cannot be opened"),
+    ],
+)
+def test_refusals(compress, architecture, spoil, message):
+    saved(architecture)
+    spoil()
+    assert message in compress().error
+
+
+def test_a_compressed_module_drops_into_a_pipeline_and_exports():
+    model, tokenizer = saved("BertForSequenceClassification")
+    samples = [tokenizer(texts(10, seed), padding=True, return_tensors="pt") for seed in range(15)]
+    fast, new = sparse8.torch.compress(model, samples, sparsity=0.3), texts(20, seed=99)
+    assert isinstance(fast.bert.encoder.layer[0].output.dense, sparse8.torch.Linear)
+    ours, theirs = (
+        transformers.pipeline("text-classification", each, tokenizer=tokenizer)(new, top_k=None)
+        for each in (fast, model)
+    )
+    assert [x[0]["score"] for x in ours] == pytest.approx([x[0]["score"] for x in theirs], abs=0.1)
+
+    sparse8.torch.export(fast, tokenizer("good film", return_tensors="pt"), "m.safetensors")
+    inputs = tokenizer(new, padding=True, return_tensors="pt")
+    assert relative(answers(inputs)["logits"], fast(**inputs).logits.numpy()) < 0.02
+
+
+def example(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, "lines.txt", *arguments, "--model", "m"]
+    return subprocess.check_output(command, text=True).splitlines()[-1]
+
+
+def test_the_classifier_example():
+    saved("BertForSequenceClassification")
+    same, count = map(int, re.findall(r"\d+", example("text_classifier.py", "--sparsity", "0.3")))
+    assert same >= count - 2 == 13
+    assert sparse8.load("classifier.safetensors").outputs[0].name == "logits"
+
+
+def test_the_embedder_example():
+    saved("BertModel", num_hidden_layers=1)
+    add_modules(("Pooling", {"pooling_mode": "mean"}), ("Normalize", {}))
+    Path("lines.txt").write_text("\n".join(texts(150)))
+    assert example("embedder.py", texts(8)[7]).endswith(f": {texts(8)[7]}")
