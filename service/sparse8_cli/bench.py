@@ -45,6 +45,6 @@ def bench(
     print_table(("engine", "median call"), rows, justify="right")
     say(f"sparse8 is {speedup:.2f}x as fast. The outputs differ by {found.difference:.2%}.")
     if formats.format_of(file) != "onnx":
-        say("ONNX Runtime ran an export of the model.")
+        say("ONNX Runtime ran our export; a file from its own quantizer may run faster.")
     elif found.difference > _NOTICEABLE and runtime.cpu_path() in _WITHOUT_VNNI:
         say("On this CPU, ONNX Runtime's sums with int8 weights can saturate. Ours are exact.")
