@@ -46,6 +46,10 @@ test-cluster: .venv-deploy/ready $(PROGRAMS)/ready
 test-churn: .venv-dev/ready
 	$(DEV)/python -m tests.service.workers.churn
 
+# Needs Linux. It takes a long time, so CI leaves it out.
+soak: .venv-dev/ready
+	$(DEV)/pytest tests/soak --capture=no --timeout=0
+
 bench: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.kernels
 

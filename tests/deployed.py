@@ -8,9 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import numpy as np
 
+from sparse8 import Network
 from tests import reference
 from tests.layers import PAIRS, assert_same, random_input, random_state
+from tests.runtime.network.graphs import encoder, meaning, tokens
 from tests.servers import eventually
 
 ROOT = Path(__file__).parent.parent
@@ -34,6 +37,28 @@ class Job:
         for rows in self.BATCHES:
             answer = client.infer(self.name, self.x[:rows], **PAIRS)
             assert_same(answer, self.expected[:rows])
+
+
+class NetworkJob:
+    """A small transformer, which needs ONNX Runtime and our attention and layer norm."""
+
+    BATCHES = (1, 3)
+
+    def __init__(self, name):
+        self.name = name
+        self.state = encoder()
+        self.inputs = [tokens(batch, 9) for batch in self.BATCHES]
+        self.expected = [meaning(self.state, inputs) for inputs in self.inputs]
+
+    def upload(self, client):
+        return client.upload(self.name, Network(self.state))
+
+    def check(self, client):
+        for inputs, expected in zip(self.inputs, self.expected, strict=True):
+            answer = client.infer(self.name, inputs)
+            assert answer.keys() == expected.keys()
+            for name, output in answer.items():
+                np.testing.assert_allclose(output, expected[name], rtol=2e-5, atol=2e-5)
 
 
 def run(*command, **options):

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sparse8_client import Client, ClientError, ServerError, TransportError
 from tests.cluster.clusters import API_KEY, INFER_KEY, Nginx, Ray
-from tests.deployed import Job, answers, wait_for
+from tests.deployed import Job, NetworkJob, answers, wait_for
 
 pytestmark = pytest.mark.timeout(600)
 CALLERS = 4
@@ -104,6 +104,12 @@ def test_every_replica_serves_an_upload_at_once(cluster, client):
     for seed in range(3):
         job = Job("swapped", seed)
         check_on_both(cluster, client, job, job.upload(client)["version"])
+
+
+def test_every_replica_serves_a_network(cluster, client):
+    job = NetworkJob("network")
+    job.upload(client)
+    check_on_both(cluster, client, job)
 
 
 def test_every_replica_forgets_a_deleted_model_at_once(cluster, client):

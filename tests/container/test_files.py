@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 import yaml
+from pydantic import ByteSize, TypeAdapter
 
-from sparse8_service.process.settings import Settings
+from sparse8_service.process.memory_limit import fit_to_memory, peak_bytes
+from sparse8_service.process.settings import SHUTDOWN_SECONDS, Settings
 from tests.deployed import ROOT, run
 
 TOOLS = Path(sys.executable).parent
@@ -28,7 +30,7 @@ def test_manifest_fits_its_schema(manifest):
     assert "passed" in run(TOOLS / "kubernetes-validate", "--strict", manifest)
 
 
-def test_pod_sets_only_settings_that_exist():
+def test_pod_has_settings_that_exist_and_fit():
     deployment = yaml.safe_load((ROOT / "docker/kubernetes/deployment.yaml").read_text())
     pod = deployment["spec"]["template"]["spec"]
     given = {
@@ -37,3 +39,7 @@ def test_pod_sets_only_settings_that_exist():
     }
     assert Settings(**given).model_fields_set >= given.keys()
     assert pod["enableServiceLinks"] is False
+    assert pod["terminationGracePeriodSeconds"] > SHUTDOWN_SECONDS
+    memory = pod["containers"][0]["resources"]["limits"]["memory"]
+    limit = TypeAdapter(ByteSize).validate_python(f"{memory}B")
+    assert peak_bytes(fit_to_memory(Settings(**given), limit)) <= limit

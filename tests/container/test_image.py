@@ -11,7 +11,7 @@ import pytest
 
 from sparse8_client import Client
 from tests.container import engines
-from tests.deployed import Job, free_port, run, wait_until_ready
+from tests.deployed import Job, NetworkJob, free_port, run, wait_until_ready
 
 pytestmark = pytest.mark.timeout(1200)  # the first test builds the image
 KEY = "container-key"
@@ -40,6 +40,9 @@ class Container:
         check = self.engine.config["Healthcheck"]["Test"][1:]
         return subprocess.run(self.command(*check), capture_output=True).returncode == 0
 
+    def has_compiled(self):
+        return "sparse8" in run(*self.command("ls", "/tmp")).split()  # the cache of kernels
+
     @contextmanager
     def serving(self):
         with subprocess.Popen(self.command(*self.serve)) as process:
@@ -64,13 +67,15 @@ def container(engine, tmp_path):
     return Container(engine, tmp_path)
 
 
-def test_a_model_outlives_the_container(container):
-    job = Job("kept")
+@pytest.mark.parametrize("kind", [Job, NetworkJob])
+def test_a_model_outlives_the_container(container, kind):
+    job = kind("kept")
     with container.serving() as client:
         job.upload(client)
         job.check(client)
     with container.serving() as client:
         job.check(client)
+    assert not container.has_compiled()
 
 
 def test_health_check_follows_the_server(container):
@@ -116,4 +121,4 @@ def test_it_serves_on_another_cpu_without_compiling(container, cpu, isa):
         assert httpx.get(f"{container.url}/v2", headers=AUTH).json()["isa"] == isa
         job.upload(client)
         job.check(client)
-    run(*container.command("test", "!", "-e", "/tmp/sparse8"))  # compiling would fill this cache
+    assert not container.has_compiled()

@@ -10,7 +10,7 @@ import pytest
 
 from sparse8_client import Client
 from tests import readme
-from tests.deployed import ROOT, Job, run
+from tests.deployed import ROOT, Job, NetworkJob, run
 from tests.servers import running_server
 
 pytestmark = pytest.mark.timeout(1200)
@@ -45,10 +45,10 @@ def test_the_base_install_serves(source, tmp_path, monkeypatch):
     assert set(filter(str.isidentifier, names)) == PACKAGES
 
     monkeypatch.setattr("tests.servers.COMMAND", [tmp_path / "env/bin/sparse8", "serve"])
-    job = Job("installed")
     with running_server() as server, Client(server.url) as client:
-        job.upload(client)
-        job.check(client)
+        for job in Job("layer"), NetworkJob("network"):
+            job.upload(client)
+            job.check(client)
 
 
 def test_the_readme_works_in_a_fresh_clone(tmp_path, monkeypatch):
