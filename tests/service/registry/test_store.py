@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from sparse8_service.example import REQUEST, STATE
-from sparse8_service.registry.store import open_store
+from sparse8_service.registry.store import open_store, versions
 from sparse8_service.registry.store.directory import Directory
-from sparse8_service.registry.store.versions import Store
+from sparse8_service.registry.store.versions import Listing, Store
 from tests.servers import running_server
 from tests.service.calls import connect, mark_of, marked, upload
 
@@ -39,7 +39,7 @@ def test_this_release_writes_the_released_layout(tmp_path):
         store.publish(name, data)
     store.delete("ffn", 1)
     store.delete("ffn", 3)
-    assert files_under(tmp_path) == files_under(RELEASED)
+    assert set(files_under(tmp_path)) == set(files_under(RELEASED)) - {"models/ffn/1.deleted"}
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_a_file_is_synced_then_linked_then_its_folders_are_synced(tmp_path, even
     file, folder, models = (
         (root / path).stat().st_ino for path in ("models/m/1.safetensors", "models/m", "models")
     )
-    assert events == [file, "link", folder, models]
+    assert events[-4:] == [file, "link", folder, models]
 
     events.clear()
     assert not store.publish("m", b"data").created
@@ -73,14 +73,14 @@ def test_a_file_is_synced_then_linked_then_its_folders_are_synced(tmp_path, even
 
 
 class Interrupted(Directory):
-    """Lets something happen between a publisher's listing and its first write."""
+    """Lets something happen between a publisher's listing and its first write of a version."""
 
     def __init__(self, root, interruption):
         super().__init__(root)
         self.interruptions = [interruption]
 
     def create(self, key, data):
-        if self.interruptions:
+        if self.interruptions and data:
             self.interruptions.pop()()
         return super().create(key, data)
 
@@ -104,6 +104,50 @@ def test_a_number_taken_and_deleted_meanwhile_is_not_reused(tmp_path):
     store = Store(Interrupted(tmp_path, lambda: (other.publish("m", b"x"), other.delete("m", 1))))
     assert store.publish("m", b"ours").version == 2
     assert files_under(tmp_path) == ["models/m/1.deleted", "models/m/2.safetensors"]
+
+
+def test_one_tombstone_a_name_remains_and_no_number_returns(tmp_path):
+    store = open_store(str(shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)))
+    for version in range(4, 10):
+        assert store.publish("ffn", b"%d" % version).version == version
+        if version % 2:
+            store.delete("ffn", version)
+    assert store.listing("ffn") == Listing(frozenset({2, 4, 6, 8}), frozenset({9}))
+    store.delete("ffn", None)
+    assert files_under(tmp_path / "models/ffn") == ["9.deleted"]
+    assert store.publish("ffn", b"again").version == 10
+
+
+def churn(store):
+    for data in b"x", b"y":
+        store.delete("m", store.publish("m", data).version)
+
+
+def test_no_tombstone_is_swept_from_under_a_slow_writer(tmp_path):
+    """Even if it is killed just after its write."""
+
+    class Killed(Interrupted):
+        def create(self, key, data):
+            created = super().create(key, data)
+            if data:
+                raise SystemExit
+            return created
+
+    other = open_store(str(tmp_path))
+    with pytest.raises(SystemExit):
+        Store(Killed(tmp_path, lambda: churn(other))).publish("m", b"ours")
+    assert other.listing("m").live == []
+    (notice,) = tmp_path.glob("models/m/*.writing")
+    os.utime(notice, (0, 0))
+    churn(other)
+    assert files_under(tmp_path) == ["models/m/4.deleted"]
+
+
+def test_a_writer_that_outlasts_its_notice_takes_a_new_number(tmp_path, monkeypatch):
+    monkeypatch.setattr(versions, "NOTICE_SECONDS", -1)
+    store = Store(Interrupted(tmp_path, lambda: churn(open_store(str(tmp_path)))))
+    assert store.publish("m", b"ours").version == 3
+    assert store.listing("m").live == [3]
 
 
 def test_only_abandoned_drafts_are_swept_and_strangers_are_ignored(tmp_path):

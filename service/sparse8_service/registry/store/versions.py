@@ -2,6 +2,7 @@
 
     models/ffn/1.deleted        an empty tombstone, which keeps the number from being used again
     models/ffn/2.safetensors    a live version
+    models/ffn/<hex>.writing    an empty notice that an upload is in progress
     models/ffn=5/1.safetensors  the model "FfN"
 
 Some disks ignore case, so a folder is the name in lower case. If the name has capitals, "=" and a
@@ -10,12 +11,13 @@ hexadecimal mask follow, with bit i set where character i is a capital.
 Replicas coordinate only through create-if-absent. Every method blocks.
 
 The highest tombstone keeps every lower number from being chosen. A lower tombstone only stops a
-writer, of any release, that chose its number earlier and is still writing. So it is swept once it
-is older than any write.
+writer that chose its number earlier and is still writing. A writer posts a notice before it
+chooses, so a delete that then finds no notice sweeps the lower tombstones.
 """
 
 import re
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -28,8 +30,9 @@ NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _KEY = re.compile(
     r"(?P<folder>[a-z0-9._-]+(=[0-9a-f]+)?)/(?P<version>[1-9][0-9]*)\.(?P<kind>safetensors|deleted)"
 )
-# Not a setting: replicas of every release must agree on it.
-TOMBSTONE_SECONDS = 3600
+_NOTICE = ".writing"
+# An older notice is a dead writer's. Not a setting: replicas of every release must agree on it.
+NOTICE_SECONDS = 3600
 # What a delete may sweep beyond the tombstones that it adds, so that a backlog doesn't stall it.
 EXTRA_SWEEPS = 100
 
@@ -121,10 +124,20 @@ class Store:
 
     def publish(self, name: str, data: bytes) -> Published:
         """Make `data` the latest version of `name`, unless it already is."""
-        started = time.time()  # unlike the monotonic clock, this counts a machine's sleep
         listing = self.listing(name)
         if listing.live and self._files.holds(_key(name, listing.live[-1]), data):
             return Published(listing.live[-1], False, listing.highest == 1)
+        notice = f"{_folder(name)}/{uuid.uuid4().hex}{_NOTICE}"
+        posted = time.time()  # unlike the monotonic clock, this counts a machine's sleep
+        self._files.create(notice, b"")
+        # After a failure the notice stays, since the write may yet arrive.
+        published = self._add_version(name, data, posted + NOTICE_SECONDS / 2)
+        with suppress(StoreError):
+            self._files.remove(notice)
+        return published
+
+    def _add_version(self, name: str, data: bytes, noticed_until: float) -> Published:
+        listing = self.listing(name)
         version = listing.highest
         while True:
             version = max(version, listing.highest) + 1
@@ -133,12 +146,9 @@ class Store:
             # After a retry inside the S3 client, the file that is in the way may be our own.
             ours = created or self._files.holds(key, data)
             listing = self.listing(name)
-            stalled = time.time() - started > TOMBSTONE_SECONDS / 2
-            if ours and stalled and version < listing.highest:
+            if ours and time.time() > noticed_until and version < max(listing.deleted, default=0):
                 # The number may have been taken and deleted, and its tombstone swept.
-                self.delete(name, version)
-                started = time.time()
-                listing = self.listing(name)
+                self._files.remove(key)
             elif version in listing.deleted:
                 # The number was taken and deleted after we chose it.
                 self._files.remove(key)
@@ -161,21 +171,22 @@ class Store:
             self._files.remove(_key(name, each))
         if doomed:
             with suppress(StoreError):  # the delete is done, and the next one sweeps again
-                self._sweep(name, listing, doomed)
+                self._sweep(name, listing.deleted.union(doomed), doomed)
         return bool(doomed)
 
-    def _sweep(self, name: str, before: Listing, doomed: list[int]) -> None:
-        if len(before.deleted) < 2:
+    def _sweep(self, name: str, deleted: frozenset[int], doomed: list[int]) -> None:
+        *lower, highest = sorted(deleted)
+        # A tombstone must outlast its file, and `holds` makes the files' removal durable.
+        if not lower or not self._files.holds(_key(name, highest, "deleted"), b""):
             return
         details = self._files.details(_folder(name))
         written_at = {key: each.written_at for key, each in details.items()}
-        now = written_at.get(_key(name, doomed[-1], "deleted"), 0)
-        # A tombstone must outlast its file. Writing the new ones made those removals durable.
-        bare = (_key(name, each, "deleted") for each in sorted(before.deleted - before.stored))
-        old = [key for key in bare if now - written_at.get(key, now) > TOMBSTONE_SECONDS]
-        # The highest of these stays, since a listing in progress may miss a new tombstone.
-        for key in old[:-1][: len(doomed) + EXTRA_SWEEPS]:
-            self._files.remove(key)
+        now = max(written_at.values(), default=0)
+        notices = [key for key in written_at if key.endswith(_NOTICE)]
+        if all(now - written_at[key] > NOTICE_SECONDS for key in notices):
+            bare = [_key(name, v, "deleted") for v in lower if _key(name, v) not in written_at]
+            for key in (notices + bare)[: len(doomed) + EXTRA_SWEEPS]:
+                self._files.remove(key)
 
 
 def _key(name: str, version: int, kind: str = "safetensors") -> str:
