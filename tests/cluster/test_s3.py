@@ -127,7 +127,7 @@ def test_deletes_leave_one_tombstone_and_need_no_bulk_call(proxy, store):
 @pytest.mark.parametrize(
     ("method", "act"),
     [
-        ("GET", lambda store: store.listings()),
+        ("GET", lambda store: store.catalog()),
         ("GET", lambda store: store.read("m", 1)),
         ("PUT", lambda store: store.publish("m", b"second")),
         ("DELETE", lambda store: store.delete("m", 1)),
