@@ -7,7 +7,7 @@ DEPLOY := .venv-deploy/bin
 PROGRAMS := .cache/programs
 
 .PHONY: run test lint test-peers test-paths test-emulated test-install test-container test-cluster test-churn \
-	bench bench-models bench-http bench-overload bench-accuracy lock
+	soak bench bench-models bench-http bench-overload bench-accuracy lock
 
 run: .venv/ready
 	$(BASE)/sparse8 serve --example

@@ -112,6 +112,6 @@ def test_a_damaged_file_fails_only_its_own_version(server, http, name, spoil):
 def test_a_later_releases_file_is_not_called_damaged(server, http, name):
     folder = Path(server.store, "models", name)
     folder.mkdir(parents=True)
-    later = file_of(marked(1)).replace(b'"sparse8.version":"1"', b'"sparse8.version":"2"')
+    later = file_of(marked(1)).replace(b'"sparse8.version":"1"', b'"sparse8.version":"9"')
     (folder / "1.safetensors").write_bytes(later)
     assert_refused(ask(http, name), 500, "damaged_model", "later release", "upgrade")
