@@ -45,4 +45,5 @@ def main():
             figures.publish("compress-models.md", name, shown)
 
 
-main()
+if __name__ == "__main__":
+    main()

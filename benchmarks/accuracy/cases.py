@@ -8,6 +8,7 @@ import csv
 import random
 import re
 from importlib.metadata import distribution
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from benchmarks.accuracy.layers import paragraphs
 
 TOKENS = 128
-_RESERVED_FOR_SCORING, _SENTENCES_FITTED = 5000, 60_000
+_RESERVED_FOR_SCORING, _TEXTS_FITTED = 5000, 60_000
 
 
 class Case(NamedTuple):
@@ -58,9 +59,13 @@ def texts(case, scored):
     reviews = random.Random(0).sample(list(labels), len(labels))
     unseen, fitted = reviews[:_RESERVED_FOR_SCORING][:scored], reviews[_RESERVED_FOR_SCORING:]
     if case.measure == "accuracy":
-        return fitted, {"reviews": unseen}, np.array([labels[review] for review in unseen])
-    fitted = list(dict.fromkeys(x for review in fitted for x in _sentences(review)))
-    fitted = fitted[:_SENTENCES_FITTED]
+        return (
+            fitted[:_TEXTS_FITTED],
+            {"reviews": unseen},
+            np.array([labels[review] for review in unseen]),
+        )
+    sentences = (each for review in fitted for each in _sentences(review))
+    fitted = list(islice(sentences, _TEXTS_FITTED))
     known = set(fitted)
     split = (_sentences(review) for review in unseen)
     unseen = [each[len(each) // 2] for each in split if each and each[len(each) // 2] not in known]

@@ -77,10 +77,8 @@ class Runs:
 
     def time(self):
         """Every time, as the kernels may have changed. All three take turns in each race."""
-        names = [each.name for each in self._model.graph.input]
-        ids = np.random.default_rng(0).integers(1000, 20_000, (1, max(LENGTHS)))
-        inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-        batches = [{name: inputs[name][:, :length] for name in names} for length in LENGTHS]
+        inputs = self._tokens([" ".join(self._texts[0][:50])]).items()
+        batches = [{k: x[:, :length].astype(np.int64) for k, x in inputs} for length in LENGTHS]
         over_float = []
         for label in (label for label in self.labels() if label not in PEERS):
             runner = self._runner(label)

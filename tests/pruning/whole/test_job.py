@@ -134,7 +134,8 @@ def test_recovery_lowers_the_error_and_keeps_the_zeros(monkeypatch, stop):
 
 def test_recovery_that_goes_astray_keeps_the_best_state(monkeypatch):
     monkeypatch.setattr("sparse8.pruning.whole.pruner.time", Clock())
-    monkeypatch.setattr("sparse8.pruning.whole.recovery.LEARNING_RATE", 1e4)
+    monkeypatch.setattr("sparse8.pruning.whole.recovery._MOST_OF_THE_ERROR", 1e4)
+    monkeypatch.setattr("sparse8.pruning.whole.recovery._LEARNING_RATE", 1e4)
     monkeypatch.setattr("sparse8.pruning.whole.learner._LARGEST_STEP", 10)
     job = job_of(mlp(), ROWS, 0.7)
     before = job.run()

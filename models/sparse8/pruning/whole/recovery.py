@@ -4,6 +4,7 @@ Beside the scores, each residual sum is drawn to the float model's, in the direc
 to the scores. That gives every token something to learn, where a classifier has two numbers.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,13 +22,16 @@ from sparse8.pruning.whole.samples import without_padding
 from sparse8.pruning.whole.sensitivity import Sensitivity
 from sparse8.spec.values import Array
 
-#: How far a step moves the scores, as a share of their error.
-LEARNING_RATE = 0.05
+#: A step moves the scores by a share of their error: this times the root of a batch's rows for
+#: each weight, as that is how much of the error one batch can see.
+_LEARNING_RATE, _MOST_OF_THE_ERROR = 0.5, 0.2
 #: Of all residual sums together, beside the scores.
 _SUMS_WEIGHT = 1.0
-_CHECKS, _WARM_UP_STEPS = 6, 10
+_WARM_UP_STEPS = 10
+#: When the held-out loss is checked, as shares of the budget, and at its end.
+_CHECKS = 0.04, 0.12, 0.3, 0.5, 0.75
 #: A held-out loss of this many times the best means that the steps are too large.
-_DIVERGED = 1.3
+_DIVERGED = 1.08
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Distillation:
         sensitivities: Mapping[str, Sensitivity],
     ) -> None:
         self._program, self._teacher, self._objective = program, teacher, objective
+        self._batch_rows = max(x.rows / len(x.row_weights) for x in sensitivities.values())
         self._sums: dict[str, Array] = {}
         for name, site in program.sites.items():
             if site.residual and sensitivities[name].rows:
@@ -82,15 +87,16 @@ class Distillation:
                 result.layers, result.best = _layers(_learners(fitted, _layers(learners))), found
             return found <= _DIVERGED * result.best
 
-        rate, checks = LEARNING_RATE * result.before**0.5, 1
+        seen = self._batch_rows / sum(each.weights for each in learners.values())
+        rate, checks = min(_LEARNING_RATE * seen**0.5, _MOST_OF_THE_ERROR) * before**0.5, 0
         try:
             for batch in _endless(batches):
                 if (spent := elapsed()) >= 1:
                     break
-                if spent * _CHECKS >= checks:
-                    checks = int(spent * _CHECKS) + 1
+                if (due := bisect_right(_CHECKS, spent)) > checks:
+                    checks = due
                     if not check():
-                        learners, rate = _learners(fitted, result.layers), rate / 3
+                        learners, rate = _learners(fitted, result.layers), rate / 2.5
                 progress(spent, result)
                 result.steps += 1
                 self._step(
@@ -104,15 +110,14 @@ class Distillation:
 
     def _step(self, learners: Mapping[str, Learner], batch: Tensors, rate: float) -> None:
         layers = _layers(learners)
-        sums = self._sums
-        exact = self._program.run(self._teacher, batch, [*self._objective.names, *sums])
+        exact = self._program.run(self._teacher, batch, [*self._objective.names, *self._sums])
         tape = self._program.record(layers, batch)
         _, seeds = self._objective.compare(tape, exact, batch)
-        for name, curvature in sums.items():
+        for name, curvature in self._sums.items():
             gap = without_padding(tape[name] - exact[name], batch)
             if gap.shape[-1] == len(curvature):
                 pull = as_rows(gap) @ curvature if curvature.ndim == 2 else gap * curvature
-                pull = pull.reshape(gap.shape) * (_SUMS_WEIGHT / len(sums))
+                pull = pull.reshape(gap.shape) * (_SUMS_WEIGHT / len(self._sums))
                 seeds[name] = seeds.get(name, 0) + pull
         self._program.backward(
             layers,
