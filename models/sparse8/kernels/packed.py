@@ -75,8 +75,8 @@ class PackedLayer:
             **self._arrays,
         )
         self._drive = driver.drive.call
-        owned = self._corrections, *self._arrays.values(), *self._layouts
-        self.nbytes: int = sum(each.nbytes for each in owned)
+        beside_layouts = sum(each.nbytes for each in (self._corrections, *self._arrays.values()))
+        self.nbytes: int = beside_layouts + sum(layout.nbytes for layout in self._layouts)
 
     def _plan_passes(self) -> dict[str, Array]:
         offers = [(layout, offer) for layout in self._layouts for offer in layout.offers()]
