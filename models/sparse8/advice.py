@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Literal
 
 Caller = Literal["python", "http", "command"]
 
-_PACKAGE = Path(__file__).parent
+# A context manager that decorates one of our functions puts a frame of `contextlib` among ours.
+_OURS = "sparse8", "contextlib"
 _caller: ContextVar[Caller] = ContextVar("caller", default="python")
 _heard: ContextVar[list[str] | None] = ContextVar("heard", default=None)
 
@@ -57,6 +57,6 @@ def warn(message: str) -> None:
 def _depth_in_package() -> int:
     """The stack level of the user's own line, as `warn` counts it."""
     depth, frame = 0, inspect.currentframe()
-    while frame and Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OURS:
         depth, frame = depth + 1, frame.f_back
     return depth

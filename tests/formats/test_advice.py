@@ -21,8 +21,7 @@ def test_advice_is_spelled_for_its_caller(caller, spelling):
 def test_load_warns_at_the_callers_line_with_the_chain():
     with pytest.warns(sparse8.Sparse8Warning, match=r"run as: input -> '.*' -> output") as heard:
         sparse8.load(STATE_DICT)
-    ours = [warning for warning in heard if warning.category is sparse8.Sparse8Warning]
-    assert [warning.filename for warning in ours] == [__file__]
+    assert [warning.filename for warning in heard] == [__file__]
 
 
 @pytest.mark.filterwarnings("error")
