@@ -12,8 +12,10 @@ PROGRAMS := .cache/programs
 run: .venv/ready
 	$(BASE)/sparse8 serve --example
 
+# The kernels are compiled first, or each process would compile them.
 test: .venv-dev/ready
-	$(DEV)/pytest
+	$(DEV)/python -c 'import sparse8.kernels; sparse8.kernels.warm_up()'
+	$(DEV)/pytest --numprocesses=3 --dist=loadfile
 
 lint: .venv-dev/ready
 	$(DEV)/ruff check

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import running_server
+from tests.servers import running_server, with_patch
 from tests.service.calls import connect
 
 CHECKS = [
@@ -14,11 +14,13 @@ CHECKS = [
     "response_headers_conformance",
     "response_schema_conformance",
 ]
+# Each of hundreds of writes would wait a second for replicas that this server doesn't have.
+SHORT_LEASES = "from sparse8_service.registry import leases; leases.LEASE_SECONDS = 0.05"
 
 
 @pytest.fixture(scope="module")
 def own_server():
-    with running_server() as server:
+    with running_server(prefix=with_patch(SHORT_LEASES)) as server:
         yield server
 
 
