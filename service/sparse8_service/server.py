@@ -1,6 +1,7 @@
 """One serving process: the core and its transports, on one event loop."""
 
 import asyncio
+import gc
 import socket
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, cast
@@ -10,6 +11,7 @@ import uvicorn
 from sparse8.errors import Sparse8Error
 from sparse8_service.core.service import Service
 from sparse8_service.http.app import create_app
+from sparse8_service.http.shortcut import Shortcut
 from sparse8_service.process import ports
 from sparse8_service.process.settings import SHUTDOWN_SECONDS, Settings
 
@@ -25,6 +27,7 @@ class Server(uvicorn.Server):
         self._app = create_app(settings)
         config = uvicorn.Config(
             self._app,
+            http=Shortcut(settings, self._app.state).protocol,
             lifespan="on",
             root_path=settings.root_path,
             ws="none",
@@ -57,6 +60,7 @@ class Server(uvicorn.Server):
         except Sparse8Error:
             await self.lifespan.shutdown()
             raise
+        gc.freeze()  # or each full collection would stall requests to walk the libraries
         await self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

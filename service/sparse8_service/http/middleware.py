@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sparse8.errors import Sparse8Error
 from sparse8_service.core.service import Service
 from sparse8_service.errors import AbandonedError, InternalError
-from sparse8_service.http.access import Access
+from sparse8_service.http.access import Access, Headers
 from sparse8_service.http.exchange import Exchange
 from sparse8_service.http.refusals import Refusals
 from sparse8_service.http.statuses import UnreadError, error_response
@@ -29,9 +29,23 @@ OPEN_PATHS = frozenset(
         for file in ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
     }
 )
-_INFERENCE = re.compile(r"/v2/models/([^/]+)(?:/versions/([0-9]{1,18}))?/infer")
+INFERENCE = re.compile(r"/v2/models/([^/]+)(?:/versions/([0-9]{1,18}))?/infer")
+#: The key of the scope that holds an error which `shortcut` has met.
+REFUSAL = "sparse8.refusal"
 _WRITES = "upload", "promote", "delete"
 _REQUEST_ID = re.compile(rb"[ -~]{1,128}")
+
+
+class RequestIds:
+    def __init__(self) -> None:
+        self._template = secrets.token_hex(4).encode() + b"-%d"
+        self._numbers = itertools.count(1)
+
+    def of(self, headers: Headers) -> bytes:
+        given = headers.get(b"x-request-id")
+        if given is None or not _REQUEST_ID.fullmatch(given):
+            return self._template % next(self._numbers)
+        return given
 
 
 class Middleware:
@@ -39,8 +53,7 @@ class Middleware:
         self._app = app
         self._access = Access(settings)
         self._refusals = Refusals()
-        self._id_template = secrets.token_hex(4).encode() + b"-%d"
-        self._numbers = itertools.count(1)
+        self._ids = RequestIds()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -48,11 +61,9 @@ class Middleware:
         started = perf_counter()
         service: Service = scope["app"].state.service
         headers = dict(scope["headers"])
-        request_id = headers.get(b"x-request-id")
-        if request_id is None or not _REQUEST_ID.fullmatch(request_id):
-            request_id = self._id_template % next(self._numbers)
+        request_id = self._ids.of(headers)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        inference = _INFERENCE.fullmatch(path) if scope["method"] == "POST" else None
+        inference = INFERENCE.fullmatch(path) if scope["method"] == "POST" else None
         status = 0
         error: Sparse8Error | None = None
 
@@ -64,6 +75,8 @@ class Middleware:
             await send(message)
 
         try:
+            if REFUSAL in scope:
+                raise scope.pop(REFUSAL)
             scope["may_manage"] = path not in OPEN_PATHS and self._access.check(headers)
             if inference:
                 # The router would do the same, but it takes longer than a small call.
