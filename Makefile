@@ -6,15 +6,17 @@ PEERS := .venv-peers/bin
 DEPLOY := .venv-deploy/bin
 PROGRAMS := .cache/programs
 
-.PHONY: run test lint test-peers test-paths test-emulated test-install test-container test-cluster test-churn \
-	soak bench bench-models bench-http bench-overload bench-accuracy lock
+.PHONY: run kernels test lint test-peers test-paths test-emulated test-neon test-install test-container \
+	test-cluster test-churn soak bench bench-models bench-http bench-overload bench-accuracy lock
 
 run: .venv/ready
 	$(BASE)/sparse8 serve --example
 
-# The kernels are compiled first, or each process would compile them.
-test: .venv-dev/ready
+# Once, or each process of the tests would compile them.
+kernels: .venv-dev/ready
 	$(DEV)/python -c 'import sparse8.kernels; sparse8.kernels.warm_up()'
+
+test: kernels
 	$(DEV)/pytest --numprocesses=3 --dist=loadfile
 
 lint: .venv-dev/ready
@@ -33,7 +35,12 @@ test-paths: .venv-dev/ready
 test-emulated: .venv-dev/ready
 	tests/emulated/run $(CPUS)
 
-test-install: .venv-dev/ready
+# Each layout and pass on one shape, the float stages and PyTorch's answers. The rest takes long.
+test-neon: .venv-dev/ready
+	PYTEST_ADDOPTS="-k 'past_a_band or extreme_products or equal_pytorch or every_path_agrees or exponential'" \
+		tests/emulated/run neon
+
+test-install: kernels
 	$(DEV)/pytest tests/install
 
 # Needs a Docker engine, or else root, buildah and debootstrap.

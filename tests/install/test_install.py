@@ -1,6 +1,7 @@
 """The ways to install sparse8, each into a new environment outside the checkout.
 
-The git URL and the clone hold what is committed; the wheel is built from the working tree.
+The git URL and the clone hold what is committed; the wheel is built from the working tree. They share
+the user's kernel cache: it is the container's build that compiles from an installed package.
 """
 
 import json
@@ -34,7 +35,6 @@ def git_url(directory):
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_the_base_install_serves(source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SPARSE8_CACHE_DIR", str(tmp_path / "cache"))
     run(sys.executable, "-m", "venv", "env")
     run("env/bin/pip", "install", "--no-compile", source(tmp_path))
 
@@ -51,7 +51,6 @@ def test_the_base_install_serves(source, tmp_path, monkeypatch):
             job.check(client)
 
 
-def test_the_readme_works_in_a_fresh_clone(tmp_path, monkeypatch):
-    monkeypatch.setenv("SPARSE8_CACHE_DIR", str(tmp_path / "cache"))
+def test_the_readme_works_in_a_fresh_clone(tmp_path):
     run("git", "clone", ROOT, tmp_path / "clone")
     readme.follow(tmp_path / "clone")
