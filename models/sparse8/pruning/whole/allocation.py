@@ -15,6 +15,9 @@ from sparse8.pruning.whole.speeds import SPARSITIES, Block
 from sparse8.spec.values import Array
 
 _BISECTIONS, _DECADES = 24, 15
+#: A layer keeps at least this much of the share of weights that the whole model keeps. The
+#: expected errors count on weights making up for each other, and a nearly empty layer has too few.
+_LEAST_OF_THE_SHARE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +53,15 @@ def allocate(units: Sequence[Sequence[Variant]], sparsity: float) -> Allocation:
     """`sparsity` is the share of these layers' weights to remove, as neurons or as blocks."""
     sparsity = min(sparsity, SPARSITIES[-1])
     wanted = (1 - sparsity) * sum(_weights(unit[0]) for unit in units)
-    picks, error = _enough(units, wanted)
+    columns = int(np.searchsorted(SPARSITIES, 1 - _LEAST_OF_THE_SHARE * (1 - sparsity))) + 1
+    picks, error = _enough(units, wanted, columns)
     if sum(curves.weights for curves, _, _ in picks) < wanted:
         # Neurons go in large steps, and they alone have removed more than was asked.
         least = [(1 - sparsity) * _weights(unit[0]) for unit in units]
         units = [
             [v for v in unit if _weights(v) >= it] for unit, it in zip(units, least, strict=True)
         ]
-        picks, error = _enough(units, wanted)
+        picks, error = _enough(units, wanted, columns)
     # The last step may overshoot, so every layer gives some back.
     remaining = sum(curves.weights for curves, _, _ in picks)
     share = float(np.clip((remaining - wanted) / max(remaining - _kept(picks), 1), 0, 1))
@@ -69,16 +73,18 @@ def allocate(units: Sequence[Sequence[Variant]], sparsity: float) -> Allocation:
     return Allocation(choices, error)
 
 
-def _enough(units: Sequence[Sequence[Variant]], wanted: float) -> tuple[list[_Pick], float]:
+def _enough(
+    units: Sequence[Sequence[Variant]], wanted: float, columns: int
+) -> tuple[list[_Pick], float]:
     """At the lowest price that leaves at most `wanted` weights."""
     whole = [curves for unit in units for curves in unit[0].layers]
     usual = (sum(c.errors.max() for c in whole) or 1) / sum(c.seconds.max() for c in whole)
     low, high = -float(_DECADES), float(_DECADES)
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        picks, _ = _cheapest(units, usual * 10**middle)
+        picks, _ = _cheapest(units, usual * 10**middle, columns)
         low, high = (middle, high) if _kept(picks) > wanted else (low, middle)
-    return _cheapest(units, usual * 10**high)
+    return _cheapest(units, usual * 10**high, columns)
 
 
 def _weights(variant: Variant) -> int:
@@ -89,14 +95,16 @@ def _kept(picks: Sequence[_Pick]) -> float:
     return float(sum(curves.weights * (1 - SPARSITIES[column]) for curves, _, column in picks))
 
 
-def _cheapest(units: Sequence[Sequence[Variant]], price: float) -> tuple[list[_Pick], float]:
-    """Each layer's best option, and the error of the neurons that those remove."""
+def _cheapest(
+    units: Sequence[Sequence[Variant]], price: float, columns: int
+) -> tuple[list[_Pick], float]:
+    """Each layer's best option in the first `columns`, and the error of the neurons that those remove."""
     picks, error = [], 0.0
     for unit in units:
-        costs = [[each.errors + price * each.seconds for each in v.layers] for v in unit]
+        costs = [[(c.errors + price * c.seconds)[:, :columns] for c in v.layers] for v in unit]
         totals = [v.error + sum(map(np.min, cost)) for v, cost in zip(unit, costs, strict=True)]
         best = int(np.argmin(totals))
         error += unit[best].error
         for curves, cost in zip(unit[best].layers, costs[best], strict=True):
-            picks.append((curves, *divmod(int(cost.argmin()), len(SPARSITIES))))
+            picks.append((curves, *divmod(int(cost.argmin()), cost.shape[1])))
     return picks, error
