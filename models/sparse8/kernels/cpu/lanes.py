@@ -174,6 +174,15 @@ def transpose(site: Site, square: Argument) -> None:
 def interleave(site: Site, groups: Argument, *columns: Argument) -> None:
     """Fill registers with one group a row, from four byte vectors made by `deinterleave`."""
     builder = site.builder
+    if columns[0].type.length == LANES:
+        # Two wide shuffles cost less than six narrow ones. Each transposes 4x4: groups, then bytes.
+        whole = llvm.join(builder, [each.value for each in columns])
+        for element in (I32, I8):
+            whole = llvm.view(builder, whole, element)
+            picks = (at & -16 | at % 4 * 4 | at // 4 % 4 for at in range(whole.type.count))
+            whole = llvm.shuffle(builder, whole, whole, picks)
+        builder.store(llvm.view(builder, whole, I32), groups.value)
+        return
     first = llvm.zipped(builder, columns[0].value, columns[1].value, 1, 16)
     second = llvm.zipped(builder, columns[2].value, columns[3].value, 1, 16)
     parts = [

@@ -15,7 +15,7 @@ from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
 from sparse8.kernels.compiler.memory import Bytes, Ints, Longs, Shorts, local
 from sparse8.kernels.compiler.vector import broadcast, load, registers, store
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.lanes import dot_couple, dot_small, interleave, spread, zeros
+from sparse8.kernels.cpu.lanes import dot_couple, dot_small, interleave, zeros
 from sparse8.kernels.layouts.bands import merge_bands
 from sparse8.kernels.layouts.couples import couple, small_corrections
 from sparse8.kernels.layouts.groups import Groups
@@ -26,7 +26,6 @@ from sparse8.kernels.layouts.runs import (
     RunsRecord,
     Steps,
     chunk_features,
-    column_at,
     cut_at_chunks,
     steps_of,
 )
@@ -39,14 +38,16 @@ _TALL_REGISTERS = -(-HEIGHTS[-1] // LANES)
 _TALL_LANES = _TALL_REGISTERS * LANES
 #: The registers that hold sums, and the most channels that share one interleaving.
 _TOTALS, _DEEPEST = 4 * STREAMS, 4
+#: A column is the feature's offset in the narrowest panel, so that a load can scale it to any.
+_STRIDE = 16
 #: A pass's rows, and the bytes that each feature has in its panel.
-_TILES = {16: 16, WIDE // 2: WIDE, WIDE: WIDE}
+_TILES = {_STRIDE: _STRIDE, WIDE // 2: WIDE, WIDE: WIDE}
 
 
 class Gathered(RunLayout):
     def __init__(self, groups: Groups, height: int) -> None:
         chunk = chunk_features(groups.in_features, WIDE)
-        super().__init__(_in_fours(_columns(groups, height), chunk), 1, chunk, stride=1)
+        super().__init__(_in_fours(_columns(groups, height), chunk), 1, chunk, stride=_STRIDE)
         self._corrections = small_corrections(groups.channels)
 
     def offers(self) -> Iterator[Offer]:
@@ -54,7 +55,8 @@ class Gathered(RunLayout):
         if height > 1:
             step = 3.5 + _TALL_REGISTERS * ISA.small_dot_cycles
             cycles = self._cycles(1, step, step)
-            yield Offer(1, panels.plain, _one_row, row_output.finish, cycles, self._corrections)
+            stages = panels.by_feature[_STRIDE], _one_row, row_output.finish
+            yield Offer(1, *stages, cycles, self._corrections, panel_rows=_STRIDE)
         for tile in _tiles(depth):
             interleaving = (3.5 if tile == _TILES[tile] else 2.5) * height / depth
             dots = height * (ISA.weight_cycles / 2 + tile / LANES * ISA.small_dot_cycles)
@@ -63,7 +65,7 @@ class Gathered(RunLayout):
             yield Offer(tile, *stages, cycles, self._corrections, panel_rows=_TILES[tile])
 
     def _features(self, columns: Array) -> Array:
-        return columns
+        return columns // _STRIDE
 
 
 def _columns(groups: Groups, height: int) -> Steps:
@@ -162,7 +164,7 @@ def _one_row(
         store(sums + at, zeros())
     for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
         run = layout.runs + index * (RUN_HEAD + 1)
-        x = panel + run[0]
+        x = panel + run[0] * _STRIDE
         totals = registers(zeros(), _TALL_REGISTERS)
         start, _, end = steps_of(run, 1)
         for step in range(start, end):
@@ -180,7 +182,7 @@ def _one_row(
 
 @inlined
 def _line(chunk: Bytes, features: Shorts, index: int, span: int) -> Bytes:
-    return chunk + column_at(features, index) * span
+    return chunk + int(np.int64(features[index])) * (span // _STRIDE)
 
 
 def _tiles(depth: int) -> list[int]:
@@ -205,7 +207,6 @@ def _gathered(tile: int, depth: int) -> Stage:
         layout = record[0]
         weights, columns, height = layout.weights, layout.columns, layout.height
         x, y = registers(zeros(), interleaved), registers(zeros(), interleaved)
-        weight = registers(zeros(), depth)
         for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
             run = layout.runs + index * (RUN_HEAD + 1)
             chunk = panel + run[0] * span
@@ -247,11 +248,11 @@ def _gathered(tile: int, depth: int) -> Stage:
                         load(_line(chunk, features, 2, span), span),
                         load(_line(chunk, features, 3, span), span),
                     )
-                    spread(weight, values, depth)
                     for channel in range(depth):
+                        weight = broadcast(values[channel], LANES)
                         for part in range(width):
                             at = channel * width + part
-                            totals[at] = dot_small(totals[at], x[part], weight[channel])
+                            totals[at] = dot_small(totals[at], x[part], weight)
                     features, values = features + 4, values + height
                 for at in range(count):
                     store(target + at * LANES, totals[at])
