@@ -1,7 +1,7 @@
 """The ways to install sparse8, each into a new environment outside the checkout.
 
-The git URL and the clone hold what is committed; the wheel is built from the working tree. They share
-the user's kernel cache: it is the container's build that compiles from an installed package.
+The git URL and the clone hold what is committed; the wheel is built from the working tree. They
+share the user's kernel cache: it is the container's build that compiles from an installed package.
 """
 
 import json

@@ -98,7 +98,7 @@ def _kept(picks: Sequence[_Pick]) -> float:
 def _cheapest(
     units: Sequence[Sequence[Variant]], price: float, columns: int
 ) -> tuple[list[_Pick], float]:
-    """Each layer's best option in the first `columns`, and the error of the neurons that those remove."""
+    """Each layer's best option in the first `columns`, and the error of the neurons removed."""
     picks, error = [], 0.0
     for unit in units:
         costs = [[(c.errors + price * c.seconds)[:, :columns] for c in v.layers] for v in unit]
