@@ -106,5 +106,6 @@ def _cheapest(
         best = int(np.argmin(totals))
         error += unit[best].error
         for curves, cost in zip(unit[best].layers, costs[best], strict=True):
-            picks.append((curves, *divmod(int(cost.argmin()), cost.shape[1])))
+            row, column = divmod(int(cost.argmin()), cost.shape[1])
+            picks.append((curves, row, column))
     return picks, error
