@@ -56,6 +56,7 @@ class Service:
         self._uploads = Budget(
             settings.max_uploads * settings.max_body_bytes, "max_uploads * max_body_bytes"
         )
+        self._untrimmed_bytes = 0
         self.metrics = Metrics(self._registry, self._queue)
         self._transfers = Transfers(settings, self.executors.conversions)
         scheduler = Scheduler(self.executors.calls, self.metrics)
@@ -192,7 +193,9 @@ class Service:
         return uploaded, published.created
 
     async def _settle(self, published: Published, file_bytes: int) -> None:
-        if file_bytes > SMALL_FILE_BYTES:
+        self._untrimmed_bytes += file_bytes  # many small files leave as much behind as a large one
+        if self._untrimmed_bytes > SMALL_FILE_BYTES:
+            self._untrimmed_bytes = 0
             await self.executors.writes.submit(runtime.trim_heap)
         if not published.only_ever:
             await self._registry.settle()
