@@ -10,7 +10,7 @@ from benchmarks import figures
 from benchmarks.models import agreement, footprint, report, speed, zoo
 
 #: Enough numbers that one unlucky rounding doesn't decide a distance.
-SAMPLES = {"minilm": 12, "distilbert": 32, "vit": 2, "mlp": 8}
+SAMPLES = {"minilm": 100, "distilbert": 100, "vit": 4, "mlp": 8}
 
 
 def measure_speed():

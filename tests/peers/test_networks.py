@@ -17,7 +17,7 @@ from sparse8.runtime.network.steps.stretch import Stretch
 
 
 def test_minilm_as_xenova_quantized_it():
-    result = agreement.measure(zoo.xenova(), zoo.samples("minilm")[:8])
+    result = agreement.measure(zoo.xenova(), zoo.samples("minilm")[:64])
     assert result.layers == 36
     assert result.holds, result
 
