@@ -15,9 +15,9 @@ from sparse8.pruning.whole.speeds import SPARSITIES, Block
 from sparse8.spec.values import Array
 
 _BISECTIONS, _DECADES = 24, 15
-#: A layer keeps at least this much of the share of weights that the whole model keeps. The
-#: expected errors count on weights making up for each other, and a nearly empty layer has too few.
-_LEAST_OF_THE_SHARE = 0.25
+#: The expected errors count on weights making up for each other, and a nearly empty layer has too
+#: few. So where it keeps under a quarter of the model's share, its error counts a hundred times.
+_NEARLY_EMPTY, _DISTRUST = 0.25, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +53,15 @@ def allocate(units: Sequence[Sequence[Variant]], sparsity: float) -> Allocation:
     """`sparsity` is the share of these layers' weights to remove, as neurons or as blocks."""
     sparsity = min(sparsity, SPARSITIES[-1])
     wanted = (1 - sparsity) * sum(_weights(unit[0]) for unit in units)
-    columns = int(np.searchsorted(SPARSITIES, 1 - _LEAST_OF_THE_SHARE * (1 - sparsity))) + 1
-    picks, error = _enough(units, wanted, columns)
+    margins = np.where(1 - SPARSITIES < _NEARLY_EMPTY * (1 - sparsity), _DISTRUST, 1)
+    picks, error = _enough(units, wanted, margins)
     if sum(curves.weights for curves, _, _ in picks) < wanted:
         # Neurons go in large steps, and they alone have removed more than was asked.
         least = [(1 - sparsity) * _weights(unit[0]) for unit in units]
         units = [
             [v for v in unit if _weights(v) >= it] for unit, it in zip(units, least, strict=True)
         ]
-        picks, error = _enough(units, wanted, columns)
+        picks, error = _enough(units, wanted, margins)
     # The last step may overshoot, so every layer gives some back.
     remaining = sum(curves.weights for curves, _, _ in picks)
     share = float(np.clip((remaining - wanted) / max(remaining - _kept(picks), 1), 0, 1))
@@ -74,7 +74,7 @@ def allocate(units: Sequence[Sequence[Variant]], sparsity: float) -> Allocation:
 
 
 def _enough(
-    units: Sequence[Sequence[Variant]], wanted: float, columns: int
+    units: Sequence[Sequence[Variant]], wanted: float, margins: Array
 ) -> tuple[list[_Pick], float]:
     """At the lowest price that leaves at most `wanted` weights."""
     whole = [curves for unit in units for curves in unit[0].layers]
@@ -82,9 +82,9 @@ def _enough(
     low, high = -float(_DECADES), float(_DECADES)
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        picks, _ = _cheapest(units, usual * 10**middle, columns)
+        picks, _ = _cheapest(units, usual * 10**middle, margins)
         low, high = (middle, high) if _kept(picks) > wanted else (low, middle)
-    return _cheapest(units, usual * 10**high, columns)
+    return _cheapest(units, usual * 10**high, margins)
 
 
 def _weights(variant: Variant) -> int:
@@ -96,12 +96,12 @@ def _kept(picks: Sequence[_Pick]) -> float:
 
 
 def _cheapest(
-    units: Sequence[Sequence[Variant]], price: float, columns: int
+    units: Sequence[Sequence[Variant]], price: float, margins: Array
 ) -> tuple[list[_Pick], float]:
-    """Each layer's best option in the first `columns`, and the error of the neurons removed."""
+    """Each layer's best option, and the error of the neurons removed. `margins` scale errors."""
     picks, error = [], 0.0
     for unit in units:
-        costs = [[(c.errors + price * c.seconds)[:, :columns] for c in v.layers] for v in unit]
+        costs = [[margins * c.errors + price * c.seconds for c in v.layers] for v in unit]
         totals = [v.error + sum(map(np.min, cost)) for v, cost in zip(unit, costs, strict=True)]
         best = int(np.argmin(totals))
         error += unit[best].error
