@@ -53,7 +53,7 @@ def allocate(units: Sequence[Sequence[Variant]], sparsity: float) -> Allocation:
     """`sparsity` is the share of these layers' weights to remove, as neurons or as blocks."""
     sparsity = min(sparsity, SPARSITIES[-1])
     wanted = (1 - sparsity) * sum(_weights(unit[0]) for unit in units)
-    margins = np.where(1 - SPARSITIES < _NEARLY_EMPTY * (1 - sparsity), _DISTRUST, 1)
+    margins = np.where(_NEARLY_EMPTY * (1 - sparsity) > 1 - SPARSITIES, _DISTRUST, 1)
     picks, error = _enough(units, wanted, margins)
     if sum(curves.weights for curves, _, _ in picks) < wanted:
         # Neurons go in large steps, and they alone have removed more than was asked.
