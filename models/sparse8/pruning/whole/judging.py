@@ -13,6 +13,7 @@ from onnx import ModelProto, TensorProto
 
 from sparse8.advice import warn
 from sparse8.errors import FormatError, TensorError
+from sparse8.kernels import cpu
 from sparse8.kernels.threads import TEAM, set_num_threads
 from sparse8.pruning.whole.agreement import Agreement, agreement
 from sparse8.pruning.whole.samples import Batch
@@ -60,8 +61,14 @@ class Judge:
                 source, path = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
                 source.write_bytes(self._model.SerializeToString())
                 operators = ["MatMul", "Gather", "Attention", "EmbedLayerNormalization"]
-                options = {"DefaultTensorType": TensorProto.FLOAT}
-                quantize_dynamic(source, path, operators, per_channel=True, extra_options=options)
+                quantize_dynamic(
+                    source,
+                    path,
+                    operators,
+                    per_channel=True,
+                    reduce_range=_onnx_runtime_saturates(),
+                    extra_options={"DefaultTensorType": TensorProto.FLOAT},
+                )
                 return _session(path.read_bytes()), path.stat().st_size
         except Exception as error:  # it raises whatever its steps do
             warn(f"ONNX Runtime cannot quantize this model, so its int8 is absent: {reason(error)}")
@@ -95,6 +102,12 @@ def runner_of(model: Model | Network) -> Runner:
     if isinstance(model, Network):
         return lambda batch: list(model(batch).values())
     return lambda batch: [model(*batch.values())]
+
+
+def _onnx_runtime_saturates() -> bool:
+    """Whether its weights need seven bits here. With eight, a transformer answers noise."""
+    has_vnni = any("vnni" in name for name in cpu.available())
+    return cpu.machine() == "x86_64" and not has_vnni
 
 
 def _session(model: bytes) -> Runner:
