@@ -24,6 +24,8 @@ SUMS = {"input_scale": 1.0, "input_zero_point": 7, "output_datatype": "INT32"}
 def mutated(data, rng):
     data = bytearray(data)
     for _ in range(rng.randint(1, 3)):
+        if not data:
+            break
         at = rng.randrange(len(data))
         byte = rng.choice([0, 255, rng.randrange(256), (data[at] + 1) % 256])
         replaced, by = rng.choices(
