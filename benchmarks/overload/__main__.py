@@ -24,7 +24,7 @@ MAX_MEMORY = 256 * MiB
 #: A label, the rows, whether binary, numbers of clients, and the seconds that each is measured.
 #: The last number is at least ten times one that saturates the server.
 LOADS = [
-    ("1 row, binary", 1, True, (8, 16, 160), 2),
+    ("1 row, binary", 1, True, (16, 32, 320), 2),
     ("64 rows, JSON", 64, False, (2, 4, 40), 3),
     ("10,000 rows, binary (31 MB)", 10_000, True, (2, 4, 40), 9),
 ]
