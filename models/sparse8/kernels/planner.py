@@ -20,6 +20,8 @@ _IMPORTANCE = {1: 0.08, 2: 0.02, 4: 0.05, 16: 0.3, MAX_TILE: 0.55}
 _WORTHWHILE = 0.04
 #: A layer this sparse should beat a dense one at any batch, even at some cost at large ones.
 _SPARSE_DENSITY, _COST_OF_LOSING = 0.21, 0.4
+#: A sparser layer should be smaller: up to this density, two layouts get this share of dense bytes.
+_LOW_DENSITY, _SHARE_AT_LOW_DENSITY = 0.1, 0.56
 #: What a layer keeps for each channel besides its layouts.
 _CHANNEL_BYTES = 18
 
@@ -35,11 +37,11 @@ def pack_best(groups: Groups, block_size: int) -> dict[str, Layout]:
     }
     cycles = {name: _cycles_by_rows(list(layout.offers())) for name, layout in tried.items()}
     growth = groups.stored / max(1, sample.stored)
-    # Blocks smaller than a group spend more of their bytes on places.
-    share_of_dense = ISA.most_memory if block_size >= 4 else 1
-    room = groups.channels * (share_of_dense * groups.in_features - _CHANNEL_BYTES)
     weights = sample.channels * groups.in_features
-    is_sparse = 4 * fill * sample.stored <= _SPARSE_DENSITY * weights
+    density = 4 * fill * sample.stored / weights
+    is_sparse = density <= _SPARSE_DENSITY
+    channel_room = _share_of_dense(density, block_size) * groups.in_features - _CHANNEL_BYTES
+    room = groups.channels * channel_room
 
     def badness(names: Sequence[str]) -> float:
         least = {rows: min(cycles[name][rows] for name in names) for rows in _IMPORTANCE}
@@ -61,6 +63,14 @@ def pack_best(groups: Groups, block_size: int) -> dict[str, Layout]:
     layouts = packed(best)
     misjudged = len(best) > 1 and sum(layout.nbytes for layout in layouts.values()) > room
     return packed(alone) if misjudged else layouts
+
+
+def _share_of_dense(density: float, block_size: int) -> float:
+    """The most bytes that a layer with two layouts may take, for each weight."""
+    # Blocks smaller than a group spend more of their bytes on places.
+    if block_size < 4:
+        return 1
+    return min(ISA.most_memory, _SHARE_AT_LOW_DENSITY * max(1, density / _LOW_DENSITY))
 
 
 def _dense_cycles(weights: int, rows: int) -> float:
