@@ -74,3 +74,9 @@ def test_a_misspelt_or_missing_field_of_a_record_is_an_error():
         Pass.new(**fields)
     with pytest.raises(TypeError, match="layuot"):
         Pass.new(**fields, layout=np.zeros(1), layuot=np.zeros(1))
+
+
+def test_single_weights_are_as_fast_under_the_default_block_as_under_their_own():
+    weight = packed((1, 1), 0.9, (128, 512), spread=30).to_dense()
+    default, own = (sparse8.SparseLinear.from_dense(weight, 1.0, block=b) for b in [(1, 4), (1, 1)])
+    assert default.cost(128) <= 1.1 * own.cost(128)

@@ -40,7 +40,7 @@ class PackedLayer:
         self.in_features, self.out_features = state.in_features, state.out_features
         groups = grouping.from_state(state)
         chosen = {name: LAYOUTS[name].pack(groups) for name in layouts}
-        chosen = chosen or planner.pack_best(groups, math.prod(state.block))
+        chosen = chosen or planner.pack_best(groups, math.prod(state.block), state.sparsity)
         self.layout_names, self._layouts = list(chosen), list(chosen.values())
 
         self.scales = _each_channel(state.weight_scales, 1, groups.channels)

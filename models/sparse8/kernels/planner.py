@@ -20,13 +20,14 @@ _IMPORTANCE = {1: 0.08, 2: 0.02, 4: 0.05, 16: 0.3, MAX_TILE: 0.55}
 _WORTHWHILE = 0.04
 #: A layer this sparse should beat a dense one at any batch, even at some cost at large ones.
 _SPARSE_DENSITY, _COST_OF_LOSING = 0.21, 0.4
-#: A sparser layer should be smaller: up to this density, two layouts get this share of dense bytes.
-_LOW_DENSITY, _SHARE_AT_LOW_DENSITY = 0.1, 0.56
+#: A sparser layer should be smaller: with up to this share of its blocks, two layouts get this
+#: share of the dense bytes, and more in proportion.
+_FEW_BLOCKS, _MEMORY_WITH_FEW_BLOCKS = 0.1, 0.56
 #: What a layer keeps for each channel besides its layouts.
 _CHANNEL_BYTES = 18
 
 
-def pack_best(groups: Groups, block_size: int) -> dict[str, Layout]:
+def pack_best(groups: Groups, block_size: int, sparsity: float) -> dict[str, Layout]:
     """The best layout, or the best two if they pay and fit in memory. Tried on a sample."""
     sample = groups.sample(_SAMPLES, _SAMPLE_CHANNELS)
     fill = sample.fill()
@@ -37,11 +38,10 @@ def pack_best(groups: Groups, block_size: int) -> dict[str, Layout]:
     }
     cycles = {name: _cycles_by_rows(list(layout.offers())) for name, layout in tried.items()}
     growth = groups.stored / max(1, sample.stored)
+    share_of_dense = _most_memory(block_size, sparsity)
+    room = groups.channels * (share_of_dense * groups.in_features - _CHANNEL_BYTES)
     weights = sample.channels * groups.in_features
-    density = 4 * fill * sample.stored / weights
-    is_sparse = density <= _SPARSE_DENSITY
-    channel_room = _share_of_dense(density, block_size) * groups.in_features - _CHANNEL_BYTES
-    room = groups.channels * channel_room
+    is_sparse = 4 * fill * sample.stored <= _SPARSE_DENSITY * weights
 
     def badness(names: Sequence[str]) -> float:
         least = {rows: min(cycles[name][rows] for name in names) for rows in _IMPORTANCE}
@@ -65,12 +65,12 @@ def pack_best(groups: Groups, block_size: int) -> dict[str, Layout]:
     return packed(alone) if misjudged else layouts
 
 
-def _share_of_dense(density: float, block_size: int) -> float:
-    """The most bytes that a layer with two layouts may take, for each weight."""
+def _most_memory(block_size: int, sparsity: float) -> float:
+    """The share of its dense size that a layer with two layouts may take."""
     # Blocks smaller than a group spend more of their bytes on places.
     if block_size < 4:
         return 1
-    return min(ISA.most_memory, _SHARE_AT_LOW_DENSITY * max(1, density / _LOW_DENSITY))
+    return min(ISA.most_memory, _MEMORY_WITH_FEW_BLOCKS * max(1, (1 - sparsity) / _FEW_BLOCKS))
 
 
 def _dense_cycles(weights: int, rows: int) -> float:
