@@ -1,4 +1,4 @@
-# Two replicas behind nginx, over an S3 store, watched by Prometheus. See docs/scaling.md.
+# Two replicas behind nginx, over an S3 store, watched by Prometheus. See docs/guides/scaling.md.
 name: sparse8
 
 x-replica: &replica

@@ -1,5 +1,5 @@
 # serve run docker/ray-serve.yaml
-# Replicas read SPARSE8_* and AWS_* from the environment of their Ray node. See docs/scaling.md.
+# Replicas read SPARSE8_* and AWS_* from the environment of their Ray node. See docs/guides/scaling.md.
 proxy_location: EveryNode
 http_options:
   host: 0.0.0.0

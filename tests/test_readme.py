@@ -22,4 +22,4 @@ def test_its_make_targets_exist():
 def test_it_links_to_every_page_and_to_no_missing_one():
     linked = {ROOT / path for path in re.findall(r"\]\(([^)#]+)", readme.TEXT)}
     assert [path for path in linked if not path.exists()] == []
-    assert set(ROOT.glob("docs/*.md")) <= linked
+    assert set(ROOT.glob("docs/**/*.md")) <= linked

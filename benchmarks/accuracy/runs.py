@@ -11,8 +11,8 @@ import onnx
 import sparse8
 from benchmarks.accuracy import cases
 from sparse8 import formats
-from sparse8.pruning.whole import Job, Request
-from sparse8.pruning.whole.judging import Judge, runner_of
+from sparse8.compression.evaluate.judging import Judge, runner_of
+from sparse8.compression.whole import Job, Request
 
 PEERS = FLOAT, INT8 = "ONNX Runtime float", "ONNX Runtime int8"
 LENGTHS = 32, cases.TOKENS

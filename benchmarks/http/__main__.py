@@ -29,7 +29,7 @@ def main():
         parts.append(upload.report(on_server_core))
         print(f"\n{parts[-1]}")
     if not options.only:
-        figures.publish("deployment.md", "service", "\n\n".join(parts))
+        figures.publish("guides/deployment.md", "service", "\n\n".join(parts))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs each suite in a process of its own, then rewrites the figures in docs/performance.md."""
+"""Runs each suite in a process of its own, then rewrites the figures in the docs."""
 
 import argparse
 import json

@@ -162,7 +162,7 @@ def plot(cells, path):
 
 
 def write(results):
-    """Replace this CPU's figures in docs/performance.md, and return them."""
+    """Replace this CPU's figures in docs/reference/performance.md, and return them."""
     grid, start = results["grid"], results["start_up"][0]["seconds"]
     sweep = results["hardly_sparse"] + grid
     sections = [
@@ -189,6 +189,6 @@ def write(results):
         f"and in {start['cold']:.0f} s with none.",
     ]
     text = "\n\n".join(sections)
-    figures.publish("performance.md", "kernels", text)
+    figures.publish("reference/performance.md", "kernels", text)
     plot(sweep, figures.DOCS / PLOT)
     return text

@@ -14,7 +14,7 @@ from benchmarks.kernels.cells import OURS, SPARSE, cell, cells_of_each, check, r
 from benchmarks.kernels.model_grid import float_stages, models
 from benchmarks.kernels.real_weights import real_weights
 from sparse8.kernels import ISA
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels.threads import THREAD_POOL
 from tests import reference
 from tests.servers import running_server
 
@@ -93,7 +93,7 @@ def between():
 def threads():
     def on(count, call):
         def run():
-            if TEAM.count != count:
+            if THREAD_POOL.count != count:
                 sparse8.set_num_threads(count)
             return call()
 

@@ -51,11 +51,11 @@ _CHAINS, _LOOPS = 12, 100_000
 
 
 @primitive(nothing)
-def _independent_dots(site):
+def _independent_dots(codegen):
     text = "\n".join(PEAK_INSTRUCTIONS[ISA.name].format(chain) for chain in range(_CHAINS))
     register = "v" if ISA.name == "neon" else "xmm"
     clobbers = ",".join(f"~{{{register}{number}}}" for number in range(14))
-    site.builder.asm(ir.FunctionType(ir.VoidType(), []), text, clobbers, [], True)
+    codegen.builder.asm(ir.FunctionType(ir.VoidType(), []), text, clobbers, [], True)
 
 
 @numba.njit

@@ -1,4 +1,4 @@
-"""Measures speed, memory and agreement, then rewrites the figures in docs/networks.md."""
+"""Measures speed, memory and agreement, then rewrites the figures in docs/guides/networks.md."""
 
 import argparse
 import os
@@ -43,7 +43,7 @@ def main():
         print(f"measuring {name}", file=sys.stderr)
         peers = ["onnxruntime", *["openvino"] * (name == "speed")]
         text = "\n\n".join([*PARTS[name](), figures.measured_on(*peers)])
-        figures.publish("networks.md", name, text)
+        figures.publish("guides/networks.md", name, text)
         print(text, flush=True)
 
 

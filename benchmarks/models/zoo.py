@@ -16,7 +16,7 @@ from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.transformers import optimizer
 
-from sparse8.pruning.blocks import largest_blocks
+from sparse8.compression.prune.blocks import largest_blocks
 
 FOLDER = Path(os.environ.get("SPARSE8_MODELS") or Path(__file__).parents[2] / "build" / "models")
 #: Each model's name on the Hugging Face hub, its class in `transformers`, and its output.

@@ -153,7 +153,7 @@ def main():
     text = "\n\n".join([figures.measured_on("uvicorn"), *parts])
     print(text)
     if not only:
-        figures.publish("deployment.md", "overload", text)
+        figures.publish("guides/deployment.md", "overload", text)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ from sparse8 import forks
 
 if TYPE_CHECKING:
     from sparse8.advice import Sparse8Warning as Sparse8Warning
+    from sparse8.compression import compress as compress
     from sparse8.errors import Sparse8Error as Sparse8Error
     from sparse8.kernels.threads import set_num_threads as set_num_threads
-    from sparse8.pruning import compress as compress
     from sparse8.runtime.csr import CsrMatrix as CsrMatrix
     from sparse8.runtime.files import load as load
     from sparse8.runtime.files import save as save
@@ -34,7 +34,7 @@ _HOMES = {
     "Sparse8Warning": "advice",
     "SparseLinear": "runtime.layer",
     "choose_qparams": "runtime.quantization",
-    "compress": "pruning",
+    "compress": "compression",
     "dequantize": "runtime.quantization",
     "load": "runtime.files",
     "min_max": "runtime.quantization",

@@ -106,9 +106,9 @@ def compress(
         raise BadParameter("--recover needs a whole model: an .onnx file, or one with --text")
 
     from sparse8 import formats
+    from sparse8.compression import Study, find_layers
     from sparse8.errors import ParameterError
-    from sparse8.pruning import Study, find_layers
-    from sparse8.spec import values
+    from sparse8.spec import ChainState, values
     from sparse8_cli import curves, images, paths, report
 
     values.choice(
@@ -123,7 +123,7 @@ def compress(
         images.check(image)
     csv = csv_options(header, decimal, skip_column)
     if is_whole:
-        from sparse8.pruning.whole import Request
+        from sparse8.compression.whole import Request
         from sparse8_cli import whole_model
 
         needs_chain = not formats.FORMATS[formats.format_of(output)].holds_networks
@@ -147,7 +147,7 @@ def compress(
     with report.progress() as show:
         study = Study(layers, shape, samples, static, show)
         trial = study.choose(sparsity or [], max_error)
-        formats.write_file(trial.states, output)
+        formats.write_file(ChainState(trial.states), output)
         findings = report.describe(study, trial, output)
         if plot:
             findings["sweep"] = curves.sweep(study)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from sparse8.pruning import BATCHES, Study
+from sparse8.compression import BATCHES, Study
 from sparse8_cli import images
 from sparse8_cli.terminal import print_table, say
 
 if TYPE_CHECKING:
-    from sparse8.pruning.whole import Job
+    from sparse8.compression.whole import Job
 
 Point: TypeAlias = dict[str, Any]
 

@@ -79,8 +79,8 @@ def convert(
     model = formats.read_file(source, layer)
     data = formats.write(model, target_format)
     formats.write_atomically(target, data)
-    if isinstance(model, list):
-        written = counted(len(model), "layer")
+    if model.kind == "chain":
+        written = counted(len(model.named_layers), "layer")
     else:
-        written = f"a network of {counted(len(model.layers), 'layer')}"
+        written = f"a network of {counted(len(model.named_layers), 'layer')}"
     typer.echo(f"Wrote {written} to {str(target)!r} ({len(data):,} bytes)")

@@ -113,7 +113,7 @@ def _layer(name: str, state: LayerState) -> dict[str, Any]:
 
 
 def _checkpoint(path: Path, names: Sequence[str] | None) -> Found:
-    from sparse8.pruning import layers_named
+    from sparse8.compression import layers_named
 
     checkpoint = formats.read_checkpoint(path)
     layers, refusals = [], []

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.progress import TimeElapsedColumn
 
-from sparse8.pruning import BATCHES, Study, Trial
+from sparse8.compression import BATCHES, Study, Trial
 from sparse8_cli.terminal import print_table, progress_bar, say, size
 
 

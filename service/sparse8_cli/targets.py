@@ -47,7 +47,7 @@ class LocalFile:
         if isinstance(x, Mapping):
             return Answer(self._model(x, **parameters))
         plan = self._model.plan(x.dtype, **parameters)
-        return Answer({"output": self._model.execute(x, plan)}, pair=plan.output_pair)
+        return Answer({"output": self._model.execute(x, plan)}, pair=plan.output_qparams)
 
 
 class Served:

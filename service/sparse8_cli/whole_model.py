@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from sparse8 import formats
+from sparse8.compression.whole import FEWEST_SAMPLES, Job, Request, read_model
 from sparse8.errors import ParameterError, TensorError, shown
-from sparse8.pruning.whole import FEWEST_SAMPLES, Job, Request, read_model
 from sparse8_cli import curves, whole_report
 from sparse8_cli.report import stages
 from sparse8_cli.terminal import print_json

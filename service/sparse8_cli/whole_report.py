@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sparse8.pruning.whole import Job, Result, judge_result
+from sparse8.compression.whole import Job, Result, judge_result
 from sparse8_cli.terminal import counted, print_table, say, size
 
 _MEASURES = {"same_label": "same label", "cosine": "cosine", "rank_correlation": "rank correlation"}
@@ -18,7 +18,7 @@ def describe(job: Job, result: Result, file: Path) -> dict[str, Any]:
         "file": str(file),
         "file_bytes": file.stat().st_size,
         "float_bytes": job.float_bytes,
-        "kind": "chain" if isinstance(result.definition, list) else "network",
+        "kind": result.definition.kind,
         "sparsity": job.removed(result),
         "error": result.error,
         "calibration_samples": samples.fit_count if samples else 0,

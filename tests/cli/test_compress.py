@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import sparse8
-from tests.pruning.samples import activations, float_layer, real_weights, relative_error
+from tests.compression.samples import activations, float_layer, real_weights, relative_error
 
 WEIGHT, BIAS = float_layer(96, 64)
 ONE = "compress model.safetensors --layer ffn.lin1 -o out.safetensors"

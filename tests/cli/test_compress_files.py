@@ -9,7 +9,7 @@ import scipy.sparse
 from safetensors.numpy import save_file
 
 import sparse8
-from tests.pruning.samples import activations, float_layer, real_weights, relative_error
+from tests.compression.samples import activations, float_layer, real_weights, relative_error
 
 WEIGHT, BIAS = float_layer(12, 16)
 SECOND, _ = float_layer(8, 12, seed=1)

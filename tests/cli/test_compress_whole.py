@@ -11,14 +11,14 @@ from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 
 import sparse8
-from tests.pruning.whole.models import encoder, features, mlp, normal, relative, run, tokens
+from tests.compression.whole.models import encoder, features, mlp, normal, relative, run, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
 @pytest.fixture(autouse=True)
 def files(cli, monkeypatch):
-    monkeypatch.setattr("sparse8.pruning.whole.judging.SECONDS_A_RACE", 0.01)
+    monkeypatch.setattr("sparse8.compression.evaluate.judging.SECONDS_A_RACE", 0.01)
     onnx.save(mlp(), "mlp.onnx")
     onnx.save(encoder(), "encoder.onnx", save_as_external_data=True, location="encoder.data")
     np.save("x.npy", features(300))
@@ -96,7 +96,9 @@ def test_a_poor_result_is_called_poor(cli):
 
 
 def test_a_slow_result_is_called_slow(cli, monkeypatch):
-    monkeypatch.setattr("sparse8.pruning.whole.judging.medians", lambda *_: [0.02, 0.03, 0.01])
+    monkeypatch.setattr(
+        "sparse8.compression.evaluate.judging.medians", lambda *_: [0.02, 0.03, 0.01]
+    )
     result = cli("compress mlp.onnx --sparsity 0 --calibration x.npy -o small.safetensors")
     assert "no faster than ONNX Runtime: 0.50x at 1x32" in result.err
 

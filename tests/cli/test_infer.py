@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sparse8
-from tests.pruning.samples import activations, float_layer
+from tests.compression.samples import activations, float_layer
 
 X = activations(5)
 WHOLE = np.random.default_rng(0).integers(0, 256, X.shape)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import sparse8
+from tests.compression.samples import activations, float_layer, relative_error
 from tests.formats.samples import FIXTURES
-from tests.pruning.samples import activations, float_layer, relative_error
 from tests.servers import running_server
 
 X = activations(3)

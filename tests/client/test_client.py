@@ -11,8 +11,8 @@ import sparse8
 from sparse8 import formats
 from sparse8.spec.state import PYTORCH_FIELDS
 from sparse8_client import AsyncClient, ClientError, ServerError, sources
+from tests.compression.samples import activations, float_layer
 from tests.formats import graphs
-from tests.pruning.samples import activations, float_layer
 from tests.servers import running_server
 
 X = activations(6)

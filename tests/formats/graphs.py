@@ -12,6 +12,7 @@ from onnxruntime import quantization
 
 import sparse8
 from sparse8 import formats
+from sparse8.spec.network import NetworkState
 
 FORMS = "dynamic", "QDQ", "QOperator"
 MICROSOFT = {"domain": "com.microsoft"}
@@ -146,7 +147,7 @@ def read(model, layers=None, **options):
 
 
 def runnable(definition):
-    if isinstance(definition, list):
+    if not isinstance(definition, NetworkState):
         return sparse8.Model(map(sparse8.SparseLinear.from_state, definition))
     return sparse8.Network(definition)
 

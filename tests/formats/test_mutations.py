@@ -66,7 +66,7 @@ def test_a_mutated_file_loads_or_is_refused(name):
         tracemalloc.stop()
     assert len(loaded) < 150
     for model in loaded:
-        states = model if isinstance(model, list) else list(model.layers.values())[:1]
+        states = model if model.kind == "chain" else list(model.layers.values())[:1]
         assert format != "safetensors" or same_layers(states, CHAIN)
         assert same_layers(formats.read(formats.write(states, "json"), "json"), states)
         check_it_runs(states[0])

@@ -12,10 +12,10 @@ X = np.concatenate([graphs.samples(), graphs.samples(16, spread=6, seed=2)])
 static_forms = pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 
 
-def check(model, tolerance, x=X, kind=list):
+def check(model, tolerance, x=X, kind="chain"):
     """Gives the definition and its answer."""
     definition = read(model)
-    assert isinstance(definition, list) == (kind is list)
+    assert definition.kind == kind
     (found,), (expected,) = graphs.by_sparse8(definition, x), graphs.by_onnx_runtime(model, x)
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
     return definition, found
@@ -74,7 +74,7 @@ def test_bounds_biases_and_pairs_fold_in_their_order(ending):
 def test_what_does_not_fold_makes_a_network(ending):
     g = Builder()
     model = g.model(ending(g, g.qdq_product(g.paired(g.input(), 0.0517, 128))))
-    check(model, 1e-3, kind=dict)
+    check(model, 1e-3, kind="network")
 
 
 @pytest.mark.parametrize("stored_as", ["int8", "uint8", "floats"])
@@ -109,7 +109,12 @@ def test_an_int8_input_without_a_zero_point():
 
 @pytest.mark.parametrize(
     ("ahead", "kind"),
-    [((0.0517, 128), list), ((0.0517, 0), dict), ((0.011, 128), dict), ((1.0, 128), dict)],
+    [
+        ((0.0517, 128), "chain"),
+        ((0.0517, 0), "network"),
+        ((0.011, 128), "network"),
+        ((1.0, 128), "network"),
+    ],
     ids=["the same", "a relu", "a clip", "coarse"],
 )
 def test_a_pair_ahead_of_the_first_layer_is_run(ahead, kind):

@@ -117,7 +117,7 @@ def outcome(model, feed):
         definition = formats.read(model.SerializeToString(), "onnx", limits=LIMITS)
         stage = "unbuilt"
         stored = formats.read(formats.write(definition, "safetensors"), "safetensors")
-        if isinstance(stored, list):
+        if stored.kind == "chain":
             graphs.by_sparse8(stored, graphs.samples())
             return "ran"
         network = sparse8.Network(stored, max_call_bytes=2**24)

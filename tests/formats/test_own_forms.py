@@ -78,7 +78,7 @@ def test_the_released_safetensors_form_opens_here_and_in_the_reference_reader():
     ("data", "message"),
     [
         (STORED[:-1] + bytes([STORED[-1] ^ 1]), "checksum"),
-        (STORED.replace(b'"sparse8.version":"1"', b'"sparse8.version":"3"'), "reads versions 1"),
+        (STORED.replace(b'"sparse8.version":"1"', b'"sparse8.version":"4"'), "reads versions 1"),
         (safetensors.numpy.save({"w": CHAIN[0].bias}), "sparse8 compress"),
     ],
     ids=["damaged", "newer", "float"],

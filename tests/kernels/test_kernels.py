@@ -7,9 +7,10 @@ from itertools import product
 import numpy as np
 import pytest
 
-from sparse8.kernels import packed, records
-from sparse8.kernels.layouts import LAYOUTS, groups
-from sparse8.kernels.records import FP32, INT32, UINT8
+from sparse8.kernels import constants, packed_layer, structs
+from sparse8.kernels.constants import FP32, INT32, UINT8
+from sparse8.kernels.layouts import LAYOUTS
+from sparse8.kernels.layouts.packing import weight_groups
 from sparse8.spec.dense import state_from_dense
 from sparse8.spec.state import LayerState
 from tests import reference
@@ -29,7 +30,7 @@ SHAPES = {
 }
 INPUT_PAIR = {"input_scale": 1.0, "input_zero_point": 77}
 OUTPUT_PAIR = {"output_scale": 20.0, "output_zero_point": 101}
-QUANTIZATION = np.array([(1.0, 77, 20.0, 101, 0)], records.RowQuantization.dtype)
+QUANTIZATION = np.array([(1.0, 77, 20.0, 101, 0)], structs.RowQuantization.dtype)
 
 
 def fenced(array):
@@ -51,8 +52,8 @@ def check(state, layer, x, row_counts):
     outputs = (INT32, sums), (UINT8, steps), (FP32, reals)
     for rows, (datatype, expected) in product(row_counts, outputs):
         out = fenced(np.full_like(expected[:rows], 0x5A))
-        call = fenced(x[:rows]), packed.FLIP_UINT8, QUANTIZATION, datatype, out, rows
-        assert layer.multiply(*call) == records.OK
+        call = fenced(x[:rows]), packed_layer.FLIP_UINT8, QUANTIZATION, datatype, out, rows
+        assert layer.multiply(*call) == constants.OK
         assert_same(out, expected[:rows])
 
 
@@ -62,12 +63,12 @@ def each_pass(request, monkeypatch):
 
     def pack(fields):
         state, candidate = LayerState.parse(fields), LAYOUTS[request.param]
-        layout = candidate.pack(groups.from_state(state))
+        layout = candidate.pack(weight_groups.from_state(state))
         with monkeypatch.context() as patched:
             patched.setitem(LAYOUTS, request.param, candidate._replace(pack=lambda _: layout))
             for offer in list(layout.offers()):
                 layout.offers = lambda offer=offer: [offer]
-                yield packed.PackedLayer(state, [request.param])
+                yield packed_layer.PackedLayer(state, [request.param])
 
     return pack
 

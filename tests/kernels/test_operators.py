@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sparse8.kernels.operators.heads import heads_of
 from sparse8.kernels.operators.layer_norm import LayerNorm
 from sparse8.kernels.operators.pointwise import Coding, Pointwise
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels.threads import THREAD_POOL
 from tests.layers import assert_same, random_input
 
 
@@ -71,15 +71,15 @@ def test_layer_norm_is_close_to_double_precision(rows, width, mean):
 
 def test_threads_give_the_same_bits():
     arrays, x = operands(200, 200, 64, 64), floats(4000, 768, seed=0)
-    norm, before, results = LayerNorm(x[0], x[1], 1e-5, False), TEAM.count, []
+    norm, before, results = LayerNorm(x[0], x[1], 1e-5, False), THREAD_POOL.count, []
     try:
         for threads in (1, 3):
-            TEAM.resize(threads)
+            THREAD_POOL.resize(threads)
             out = np.empty_like(x)
             norm.apply(x, x, out, out)
             results.append((attend(0.1, *arrays), out))
     finally:
-        TEAM.resize(before)
+        THREAD_POOL.resize(before)
     for alone, shared in zip(*results, strict=True):
         assert_same(shared, alone)
 

@@ -7,10 +7,11 @@ import pytest
 
 import sparse8
 from sparse8.kernels import planner
+from sparse8.kernels.constants import MAX_TILE
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.layouts.layout import Offer
-from sparse8.kernels.records import MAX_TILE, Pass
-from sparse8.kernels.stages import dynamic
+from sparse8.kernels.layouts.base import Offer
+from sparse8.kernels.stages import dynamic_quantization
+from sparse8.kernels.structs import Pass
 from tests.layers import random_state
 
 
@@ -43,7 +44,10 @@ def test_small_weights_cost_less_than_large_ones():
 
 
 def test_the_cost_of_a_narrow_layer_counts_its_float_stages():
-    assert packed((1, 4), 0.9, (2, 768)).cost(90_000) > 90_000 * 768 * dynamic.SECONDS_A_VALUE / 2
+    assert (
+        packed((1, 4), 0.9, (2, 768)).cost(90_000)
+        > 90_000 * 768 * dynamic_quantization.SECONDS_A_VALUE / 2
+    )
 
 
 def test_rows_are_covered_by_the_cheapest_passes():

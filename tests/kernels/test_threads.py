@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import sparse8
-from sparse8.kernels import team, threads
+from sparse8.kernels import fork_join, threads
 from sparse8.kernels.compiler.atomics import fetch_add, peek
 from sparse8.kernels.compiler.jit import Kernel, Stage
-from sparse8.kernels.compiler.memory import Longs
+from sparse8.kernels.compiler.pointers import Longs
 from tests import reference
 from tests.layers import PAIRS, assert_same, random_input, random_state
 
@@ -23,14 +23,14 @@ def large():
 @pytest.fixture(autouse=True)
 def parts(monkeypatch):
     """How many threads each split call had."""
-    counts, gather = [], threads.TEAM.gather
+    counts, gather = [], threads.THREAD_POOL.threads_for
 
     def counted(*job):
         count = gather(*job)
         counts.extend([count] * (count > 1))
         return count
 
-    monkeypatch.setattr(threads.TEAM, "gather", counted)
+    monkeypatch.setattr(threads.THREAD_POOL, "threads_for", counted)
     sparse8.set_num_threads(3)
     yield counts
     sparse8.set_num_threads(threads.usable_cores())
@@ -66,29 +66,31 @@ def test_a_helper_takes_the_seat_that_it_is_offered():
         return 7 * position
 
     Kernel.registry.remove(meet)
-    board, done = threads.TEAM.board, threading.Event()
-    board[team.SUMMONS] = 1
+    mailbox, done = threads.THREAD_POOL.mailbox, threading.Event()
+    mailbox[fork_join.GENERATION] = 1
 
     def keep_helping():
         while not done.is_set():
-            team.help_out.call(board)
+            fork_join.worker_loop.call(mailbox)
 
     with ThreadPoolExecutor(1) as helper:
         helper.submit(keep_helping)
-        statuses = [threads.TEAM.share(meet, np.zeros(1, np.int64), 2) for _ in range(20)]
+        statuses = [
+            threads.THREAD_POOL.run_parallel(meet, np.zeros(1, np.int64), 2) for _ in range(20)
+        ]
         done.set()
     assert statuses == [7] * 20
 
 
 def test_helpers_go_to_sleep_after_a_call(large):
     large[1](random_input(601, 2000), **PAIRS)
-    threads.TEAM._executor.shutdown(wait=True)
-    assert threads.TEAM.board[team.AWAKE] == 0
+    threads.THREAD_POOL._executor.shutdown(wait=True)
+    assert threads.THREAD_POOL.mailbox[fork_join.AWAKE] == 0
 
 
 def test_one_thread_takes_the_work_of_those_that_never_start(large):
     (state, layer), x = large, random_input(601, 2000, seed=5)
-    threads.TEAM._executor.shutdown()
+    threads.THREAD_POOL._executor.shutdown()
     assert_same(layer(x, **PAIRS), reference.call(state, x, **PAIRS))
 
 

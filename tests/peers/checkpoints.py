@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from sparse8 import formats
-from sparse8.pruning import find_layers
+from sparse8.compression import find_layers
 
 
 def _lightning(net, path):

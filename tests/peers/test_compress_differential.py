@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 import sparse8
 from sparse8 import formats
-from sparse8.pruning import Study
+from sparse8.compression import Study
 from tests.peers.checkpoints import ROUTES, Residual, gap, read, trained
 
 MODELS = 500

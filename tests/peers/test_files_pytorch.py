@@ -110,7 +110,7 @@ def test_an_fx_state_dict_in_a_checkpoint_keeps_its_pairs(tmp_path):
     net = quantize_fx.convert_fx(observed)
     torch.save({"epoch": 3, "model": net.state_dict()}, tmp_path / "m.pt")
     model = sparse8.load(tmp_path / "m.pt", ["model.0"])
-    scale, zero_point = model.layers[0].defaults.pair("output")
+    scale, zero_point = model.layers[0].defaults.qparams("output")
     found = sparse8.dequantize(model(X.numpy(), output_datatype="UINT8"), scale, zero_point)
     assert model.layers[0].defaults.input_scale == net.state_dict()["0_input_scale_0"].item()
     np.testing.assert_allclose(found, net(X).numpy(), atol=1.01 * scale)
@@ -124,7 +124,7 @@ def test_a_plain_sequential_loads_whole(tmp_path, route, last):
     net = calibrated(nn.Sequential(tq.QuantStub(), *layers, tq.DeQuantStub()))
     ROUTES[route](net, tmp_path / "m.pt")
     model = sparse8.load(tmp_path / "m.pt")
-    pair = model.layers[-1].defaults.pair("output")
+    pair = model.layers[-1].defaults.qparams("output")
     found = sparse8.dequantize(model(X.numpy(), output_datatype="UINT8"), *pair)
     np.testing.assert_allclose(found, net(X).numpy(), atol=1.01 * pair[0])
 

@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 import sparse8
 import sparse8.torch
 from tests.cli.conftest import cli  # noqa: F401
+from tests.compression.whole.models import relative
 from tests.examples.running import EXAMPLES
-from tests.pruning.whole.models import relative
 
 WORDS = "the a film plot cast was is very not good bad long dull fine and but".split()  # noqa: SIM905
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 21}
@@ -30,7 +30,7 @@ def texts(count, seed=0):
 
 @pytest.fixture(autouse=True)
 def lines(cli, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("sparse8.pruning.whole.judging.SECONDS_A_RACE", 0.01)
+    monkeypatch.setattr("sparse8.compression.evaluate.judging.SECONDS_A_RACE", 0.01)
     Path("lines.txt").write_text("\n".join([*texts(150), "very " * 100]))
     with torch.no_grad():
         yield

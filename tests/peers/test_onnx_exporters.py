@@ -12,8 +12,8 @@ from torch import nn
 from torch.ao import quantization
 
 import sparse8
+from tests.compression.samples import relative_error
 from tests.formats import graphs
-from tests.pruning.samples import relative_error
 
 X = torch.randn(3, 5, 16, generator=torch.Generator().manual_seed(0))
 both_exporters = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])

@@ -43,7 +43,7 @@ def test_float_in_is_float_out_by_default():
     model, *_ = chain(INPUT | OUTPUT, OUTPUT)
     assert model(random_input(30, dtype="f4")).dtype == np.float32
     assert model(random_input(30)).dtype == np.uint8
-    assert model.plan(np.dtype("u1"), output_datatype="INT8").output_pair == (2.0, -88)
+    assert model.plan(np.dtype("u1"), output_datatype="INT8").output_qparams == (2.0, -88)
 
 
 def test_dynamic_is_refused_where_no_layer_chooses():

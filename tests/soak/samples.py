@@ -62,7 +62,7 @@ def run_model(format, feed, data, _folder):
     contents = formats.scan(data, format, LIMITS)
     is_module = format == "pytorch" and contents.entries
     model = contents.read(list(contents.entries)[:1] if is_module else None, LIMITS)
-    if isinstance(model, list):
+    if model.kind == "chain":
         check_it_runs(model[0])
     else:
         network = sparse8.Network(model, CALL_BYTES)

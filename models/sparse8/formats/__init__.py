@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sparse8.advice import advising as advising
 from sparse8.errors import FormatError, ParameterError, shown
@@ -28,10 +27,8 @@ from sparse8.formats.table import READABLE as READABLE
 from sparse8.formats.table import WRITABLE as WRITABLE
 from sparse8.formats.table import format_of as format_of
 from sparse8.spec import values
-from sparse8.spec.state import LayerState, check_chain
-
-if TYPE_CHECKING:
-    from sparse8.spec.network import NetworkState
+from sparse8.spec.model import ChainState, ModelState
+from sparse8.spec.state import LayerState
 
 
 def scan(
@@ -61,14 +58,12 @@ def read(
     layers: Sequence[str] | None = None,
     limits: Limits = DEFAULT_LIMITS,
     folder: Path | None = None,
-) -> "list[LayerState] | NetworkState":
+) -> ModelState:
     """A file's chain or network, or the named layers of it as a chain. Arrays may view `data`."""
     return scan(data, format, limits, folder).read(layers, limits)
 
 
-def read_file(
-    path: str | PathLike[str], layers: Sequence[str] | None = None
-) -> "list[LayerState] | NetworkState":
+def read_file(path: str | PathLike[str], layers: Sequence[str] | None = None) -> ModelState:
     """`read`, in the format that the extension names and with the files beside this one."""
     file = Path(path)
     if file.is_dir():
@@ -79,18 +74,17 @@ def read_file(
     return read(file.read_bytes(), format, layers, folder=file.parent)
 
 
-def write(model: "Sequence[LayerState] | NetworkState", format: str) -> bytes:
+def write(model: ModelState | Sequence[LayerState], format: str) -> bytes:
     values.choice(format, "format", WRITABLE, ParameterError)
-    if isinstance(model, Sequence):
-        check_chain(model)
-    elif not FORMATS[format].holds_networks:
+    model = ChainState(model) if isinstance(model, Sequence) else model
+    if model.kind == "network" and not FORMATS[format].holds_networks:
         able = " or ".join(name for name, row in FORMATS.items() if row.holds_networks)
         raise FormatError(f"{format} holds only chains; a network must be written as {able}")
     data: bytes = FORMATS[format].load().write(model)
     return data
 
 
-def write_file(model: "Sequence[LayerState] | NetworkState", path: str | PathLike[str]) -> None:
+def write_file(model: ModelState | Sequence[LayerState], path: str | PathLike[str]) -> None:
     """Replace the file all at once, in the format that its extension names."""
     write_atomically(path, write(model, format_of(path)))
 

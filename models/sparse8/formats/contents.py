@@ -11,6 +11,8 @@ from sparse8.advice import layer_option, warn
 from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
 from sparse8.formats.limits import Limits
 from sparse8.spec.activations import ACTIVATIONS, NONE
+from sparse8.spec.metadata import NO_METADATA, Metadata
+from sparse8.spec.model import ChainState, ModelState
 from sparse8.spec.state import LayerState, check_chain
 
 if TYPE_CHECKING:
@@ -54,20 +56,29 @@ class Contents:
     """Why the entries, in order, are not the whole model; None if they are."""
     network: "Callable[[], NetworkState] | None" = None
     """Gives the whole model, where that is a network."""
+    metadata: Metadata = field(default=NO_METADATA, kw_only=True)
 
     @classmethod
-    def of_chain(cls, layers: Sequence[Any], limits: Limits) -> "Contents":
+    def of_chain(
+        cls, layers: Sequence[Any], limits: Limits, metadata: Metadata = NO_METADATA
+    ) -> "Contents":
         """Mappings of state fields, named by position."""
         limits.check("max_layers", len(layers), "the number of layers")
         if not layers:
             check_chain(layers)
-        return cls({str(index): Entry.of_fields(layer) for index, layer in enumerate(layers)})
+        return cls(
+            {str(index): Entry.of_fields(layer) for index, layer in enumerate(layers)},
+            metadata=metadata,
+        )
 
-    def read(
-        self, names: Sequence[str] | None, limits: Limits
-    ) -> "list[LayerState] | NetworkState":
+    def read(self, names: Sequence[str] | None, limits: Limits) -> ModelState:
         """The named layers as a chain, or the whole model."""
-        return self.network() if names is None and self.network else self.pick(names, limits)
+        if names is not None:
+            return ChainState(self.pick(names, limits))  # the metadata is about the whole model
+        if not self.network:
+            return ChainState(self.pick(None, limits), self.metadata)
+        network = self.network()
+        return network.replace(metadata=self.metadata) if self.metadata else network
 
     def pick(self, names: Sequence[str] | None, limits: Limits) -> list[LayerState]:
         """The named layers in that order, or the whole model, as a checked chain."""

@@ -13,9 +13,9 @@ import numpy as np
 
 from sparse8.errors import FormatError
 from sparse8.formats.operators import Bounds, Operator
-from sparse8.formats.weights import pair_fields
+from sparse8.formats.weights import qparams_fields
 from sparse8.spec.activations import RELU
-from sparse8.spec.parameters import Pair
+from sparse8.spec.parameters import QParams
 from sparse8.spec.state import LayerState
 from sparse8.spec.values import LARGEST_FLOAT, Array
 
@@ -23,7 +23,7 @@ _UNBOUNDED: Bounds = -math.inf, math.inf
 _NOT_NEGATIVE: Bounds = 0.0, math.inf
 
 
-def range_of(pair: Pair) -> tuple[float, float]:
+def range_of(pair: QParams) -> tuple[float, float]:
     """The least and the greatest value that a pair can hold."""
     scale, zero_point = pair
     with np.errstate(over="ignore"):
@@ -31,13 +31,13 @@ def range_of(pair: Pair) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def is_harmless(dropped: Pair, kept: Pair) -> bool:
+def is_harmless(dropped: QParams, kept: QParams) -> bool:
     """Whether `kept` alone does what both pairs do, within its own rounding."""
     (low, high), (kept_low, kept_high), step = range_of(dropped), range_of(kept), kept[0]
     return low <= kept_low + step and high >= kept_high - step and dropped[0] <= 2 * step
 
 
-def check_takes(step: Operator, written: Pair | None) -> None:
+def check_takes(step: Operator, written: QParams | None) -> None:
     if (read := step.takes()) != written:
         raise FormatError(
             f"{step.label} reads its input with the pair {read}; it must be {written}, as written"
@@ -55,7 +55,7 @@ def can_follow(tail: Sequence[Operator], step: Operator) -> bool:
 
 def fold(
     tail: Sequence[Operator],
-    input_pair: Pair | None,
+    input_qparams: QParams | None,
     keeps_range: bool,
     unpruned_block: tuple[int, int] = (1, 4),
 ) -> LayerState:
@@ -76,8 +76,8 @@ def fold(
             ending.activate(step.activation)
         if written := step.gives():
             ending.round(written)
-    fields = ending.fields(keeps_range) | pair_fields("input", input_pair)
-    if input_pair == layer.takes():
+    fields = ending.fields(keeps_range) | qparams_fields("input", input_qparams)
+    if input_qparams == layer.takes():
         fields |= layer.choice
     bias = ending.bias
     if bias is not None and bias.size == 1:
@@ -95,11 +95,11 @@ class _Ending:
         self._stage = "linear"
         self._activation: str | None = None
         # The latest pair may yet be the output pair, so its range and the clips after it wait.
-        self._pair: Pair | None = None
+        self._pair: QParams | None = None
         self._waiting: list[Bounds] = []
 
     def add(self, bias: Array) -> None:
-        self._drop_pair()
+        self._drop_qparams()
         low, high = self._stages["linear"]
         with np.errstate(all="ignore"):  # the state refuses what is not finite
             self._stages["linear"] = low + bias, high + bias
@@ -111,24 +111,24 @@ class _Ending:
     def activate(self, activation: str) -> None:
         if activation == RELU:
             return self.clip(_NOT_NEGATIVE)
-        self._drop_pair()
+        self._drop_qparams()
         self._stage, self._activation = "output", activation
 
-    def round(self, pair: Pair) -> None:
+    def round(self, pair: QParams) -> None:
         if pair != self._pair:
-            self._drop_pair()
+            self._drop_qparams()
         self._apply_waiting()
         self._pair = pair
 
     def fields(self, keeps_range: bool) -> dict[str, Any]:
         # Zero is on every pair's grid. Another bound may not be, so no rounding may follow it.
         if any(bounds is not _NOT_NEGATIVE for bounds in self._waiting):
-            self._drop_pair()
+            self._drop_qparams()
         if self._pair and keeps_range:
             self.clip(range_of(self._pair))
         self._apply_waiting()
 
-        fields = pair_fields("output", self._pair)
+        fields = qparams_fields("output", self._pair)
         for stage, (low, high) in self._stages.items():
             for name, bound, absent in (("min", low, -LARGEST_FLOAT), ("max", high, LARGEST_FLOAT)):
                 finite = np.ravel(np.clip(bound, -LARGEST_FLOAT, LARGEST_FLOAT)).astype(np.float32)
@@ -143,7 +143,7 @@ class _Ending:
                 del fields["linear_min"]
         return fields
 
-    def _drop_pair(self) -> None:
+    def _drop_qparams(self) -> None:
         if self._pair:
             self._waiting.insert(0, range_of(self._pair))
         self._pair = None

@@ -8,7 +8,7 @@ from sparse8.errors import FormatError, shown
 from sparse8.formats.contents import COMPRESS_HINT, Contents, Entry, cannot_chain
 from sparse8.formats.folding import can_follow, check_takes, fold, is_harmless
 from sparse8.formats.operators import Operator
-from sparse8.spec.parameters import Pair
+from sparse8.spec.parameters import QParams
 from sparse8.spec.state import LayerState
 
 _GLUE = ("recode", "identity", "enter")
@@ -25,10 +25,10 @@ class Graph:
         steps: Sequence[Operator],
         inputs: Sequence[str],
         outputs: Sequence[str],
-        pairs_clip: bool,
+        qparams_clip: bool,
     ) -> None:
-        """With `pairs_clip`, any pair may stand for a ReLU or a Clip that was folded into it."""
-        self._inputs, self._outputs, self._pairs_clip = inputs, set(outputs), pairs_clip
+        """With `qparams_clip`, any pair may stand for a ReLU or a Clip that was folded into it."""
+        self._inputs, self._outputs, self._qparams_clip = inputs, set(outputs), qparams_clip
         self._users: dict[str, list[Operator]] = defaultdict(list)
         self.layers: dict[str, Operator] = {}
         made = set(inputs)
@@ -106,12 +106,12 @@ class Graph:
             tail.append(step)
         return tail
 
-    def _chain(self) -> dict[Operator, Pair | None]:
+    def _chain(self) -> dict[Operator, QParams | None]:
         """The layers in running order, each with the pair just ahead of it. Raises the obstacle."""
         if len(self._inputs) != 1 or len(self._outputs) != 1:
             counts = f"{len(self._inputs)} inputs and {len(self._outputs)} outputs"
             raise FormatError(f"the graph has {counts}, so it is not a plain chain")
-        chain: dict[Operator, Pair | None] = {}
+        chain: dict[Operator, QParams | None] = {}
         ahead: list[Operator] = []
         tensor = self._inputs[0]
         while tensor not in self._outputs:
@@ -122,7 +122,7 @@ class Graph:
                     f"the graph is not a plain chain: {shown(tensor)} feeds {users or 'nothing'}"
                 )
             if step.role == "linear":
-                chain[step], ahead = _pair_ahead(ahead, step), []
+                chain[step], ahead = _qparams_ahead(ahead, step), []
                 step = self._tail(step)[-1]
             elif step.role not in _GLUE:
                 raise FormatError(f"the graph has {step.label}, which a chain can't run there")
@@ -150,14 +150,14 @@ class Graph:
                     pending.append((user, (*passed, user)[:_LONGEST_TAIL]))
         state = self._decode(layer, may_bend=route is not None)
         if target and route and not is_stated:
-            kept = state.defaults.pair("output") or target.takes()
+            kept = state.defaults.qparams("output") or target.takes()
             for step in route:
                 pair = step.gives() if step.role in _GLUE else None
                 if step.role not in _GLUE or (pair and not (kept and is_harmless(pair, kept))):
                     raise cannot_chain(following, step.label)
         return state
 
-    def _decode(self, layer: Operator, may_bend: bool, ahead: Pair | None = None) -> LayerState:
+    def _decode(self, layer: Operator, may_bend: bool, ahead: QParams | None = None) -> LayerState:
         tail = self._tail(layer, may_bend)
         last = next(step for step in reversed(tail) if step.role != "identity")
         written, after = last.gives(), self._next(tail[-1].outputs[0])
@@ -165,10 +165,10 @@ class Graph:
         if written and after and feeds_layer:
             check_takes(after, written)
         ends_in_floats = not (written or feeds_layer)
-        return fold(tail, layer.takes() or ahead, self._pairs_clip or ends_in_floats)
+        return fold(tail, layer.takes() or ahead, self._qparams_clip or ends_in_floats)
 
 
-def _pair_ahead(steps: Sequence[Operator], layer: Operator) -> Pair | None:
+def _qparams_ahead(steps: Sequence[Operator], layer: Operator) -> QParams | None:
     """The one pair that stands for these steps, which quantize and dequantize a layer's input."""
     if not steps:
         return None

@@ -1,6 +1,5 @@
-"""JSON: one state, or `{"layers": [state, ...]}`."""
+"""JSON: one state, or `{"layers": [state, ...], "metadata": {...}}`."""
 
-from collections.abc import Sequence
 from json import detect_encoding
 from typing import Any
 
@@ -10,7 +9,8 @@ import orjson
 from sparse8.errors import FormatError, LimitError, StateError, shown
 from sparse8.formats.contents import Contents
 from sparse8.formats.limits import Limits
-from sparse8.spec.state import LayerState
+from sparse8.spec.metadata import Metadata
+from sparse8.spec.model import ChainState
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
@@ -48,20 +48,23 @@ def scan(data: bytes, limits: Limits) -> Contents:
     if not isinstance(document, dict) or "layers" not in document:
         return Contents.of_chain([document], limits)
     layers = document.pop("layers")
+    metadata = Metadata.parse(document.pop("metadata", {}))
     if document:
         raise StateError(
-            f"the field {shown(next(iter(document)))} is unknown; beside layers no field is allowed"
+            f"the field {shown(next(iter(document)))} is unknown; "
+            "beside layers only metadata is allowed"
         )
     if not isinstance(layers, list):
         raise StateError(f"layers is {shown(layers)}; it must be a list of states")
-    return Contents.of_chain(layers, limits)
+    return Contents.of_chain(layers, limits, metadata)
 
 
-def write(states: Sequence[LayerState]) -> bytes:
-    layers = [
-        {name: _exact(value) for name, value in state.to_fields().items()} for state in states
-    ]
-    document = layers[0] if len(layers) == 1 else {"layers": layers}
+def write(chain: ChainState) -> bytes:
+    layers = [{name: _exact(value) for name, value in state.to_fields().items()} for state in chain]
+    if chain.metadata:
+        document = {"layers": layers, "metadata": chain.metadata.to_fields()}
+    else:
+        document = layers[0] if len(layers) == 1 else {"layers": layers}
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from sparse8.errors import shown
 from sparse8.formats.weights import Weights
 from sparse8.spec.activations import RELU
-from sparse8.spec.parameters import Pair
+from sparse8.spec.parameters import QParams
 from sparse8.spec.values import Array
 
 Role = Literal["linear", "bias", "clip", "activation", "recode", "identity", "enter", "other"]
@@ -29,8 +29,8 @@ class Operator:
     operator: str
     inputs: Sequence[str]
     outputs: Sequence[str]
-    takes: Callable[[], Pair | None] = nothing
-    gives: Callable[[], Pair | None] = nothing
+    takes: Callable[[], QParams | None] = nothing
+    gives: Callable[[], QParams | None] = nothing
     weights: Callable[[], Weights] | None = None
     bias: Callable[[], Array] | None = None
     bounds: Callable[[], Bounds] | None = None

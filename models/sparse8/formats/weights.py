@@ -54,5 +54,5 @@ def _signed(array: Array) -> Array:
     return np.asarray(np.bitwise_xor(array, WEIGHT_OFFSET, order="C")).view(np.int8)
 
 
-def pair_fields(side: str, pair: tuple[Any, Any] | None) -> dict[str, Any]:
+def qparams_fields(side: str, pair: tuple[Any, Any] | None) -> dict[str, Any]:
     return {f"{side}_scale": pair[0], f"{side}_zero_point": pair[1]} if pair else {}

@@ -1,6 +1,6 @@
 """Pack, multiply, output stage. Nothing here checks bounds: only validated data may enter.
 
-docs/glossary.md defines the words used here, and docs/architecture.md draws the whole.
+docs/reference/glossary.md defines the words used here, and docs/architecture.md draws the whole.
 """
 
 import pkgutil

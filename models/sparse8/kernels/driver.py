@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
-from sparse8.kernels.compiler.memory import (
+from sparse8.kernels.compiler.pointers import (
     CACHE_LINE,
     Bytes,
     Longs,
@@ -15,7 +15,7 @@ from sparse8.kernels.compiler.memory import (
     local_record,
     retyped,
 )
-from sparse8.kernels.records import (
+from sparse8.kernels.constants import (
     BAD_SCALE,
     CHANNEL_UNIT,
     FP32,
@@ -24,11 +24,10 @@ from sparse8.kernels.records import (
     OK,
     STRIP,
     SUMS_PITCH,
-    LayerRecord,
-    RowQuantization,
 )
-from sparse8.kernels.stages.panels import row_pitch
-from sparse8.kernels.team import share
+from sparse8.kernels.fork_join import run_parallel
+from sparse8.kernels.stages.input_panels import row_pitch
+from sparse8.kernels.structs import LayerRecord, RowQuantization
 from sparse8.spec.values import LARGEST_FLOAT, SMALLEST_NORMAL
 
 #: For each row of a tile.
@@ -79,7 +78,7 @@ def drive(
     out: Bytes,
     scratch: Bytes,
     area_bytes: int,
-    board: Longs,
+    mailbox: Longs,
     threads: int,
     portion: int,
 ) -> int:
@@ -104,7 +103,7 @@ def drive(
     job.layers, job.x, job.rows, job.flip = layers, x, rows, flip
     job.quantization, job.per_row, job.datatype, job.out = quantization, per_row, datatype, out
     job.scratch, job.area_bytes = scratch, area_bytes
-    return share(board, layer.work, retyped(jobs, np.uint8), threads)
+    return run_parallel(mailbox, layer.work, retyped(jobs, np.uint8), threads)
 
 
 @Stage

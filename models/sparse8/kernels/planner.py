@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from itertools import combinations
 
+from sparse8.kernels.constants import MAX_TILE, WIDE
 from sparse8.kernels.cpu import ISA
 from sparse8.kernels.layouts import LAYOUTS
-from sparse8.kernels.layouts.groups import Groups
-from sparse8.kernels.layouts.layout import Layout, Offer, with_reading
-from sparse8.kernels.records import MAX_TILE, WIDE
+from sparse8.kernels.layouts.base import Layout, Offer, with_reading
+from sparse8.kernels.layouts.packing.weight_groups import Groups
 
 _SAMPLES, _SAMPLE_CHANNELS = 4, 64
 #: How much calls of each size count in the choice. Models mostly run many rows.

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from sparse8.errors import ParameterError
-from sparse8.kernels import team
+from sparse8.kernels import fork_join
 from sparse8.kernels.compiler.jit import Stage
-from sparse8.kernels.compiler.memory import aligned_zeros
-from sparse8.kernels.team import AWAKE, BOARD_WORDS, SUMMONS, YIELD
+from sparse8.kernels.compiler.pointers import aligned_zeros
+from sparse8.kernels.fork_join import AWAKE, GENERATION, MAILBOX_WORDS, YIELD
 from sparse8.spec import values
 from sparse8.spec.values import Array
 
@@ -56,7 +56,7 @@ def _yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-class Team:
+class ThreadPool:
     """The threads that share large calls. Between calls they stay awake for a moment."""
 
     def __init__(self, count: int) -> None:
@@ -64,18 +64,18 @@ class Team:
         self.resize(count)
 
     def resize(self, count: int) -> None:
-        # Calls in flight keep the old board and executor, whose threads end once it is collected.
+        # Calls in flight keep the old mailbox and executor, whose threads end once it is collected.
         self._executor = ThreadPoolExecutor(max(1, count - 1), thread_name_prefix="sparse8")
         self._waking: list[None] = []
-        board = aligned_zeros((BOARD_WORDS,), np.int64)
-        board[YIELD] = self._yield
-        self.board, self._words, self.count = board, board.data, count
+        mailbox = aligned_zeros((MAILBOX_WORDS,), np.int64)
+        mailbox[YIELD] = self._yield
+        self.mailbox, self._words, self.count = mailbox, mailbox.data, count
 
-    def gather(self, seconds: float, pieces: int = MAX_THREADS) -> int:
+    def threads_for(self, seconds: float, pieces: int = MAX_THREADS) -> int:
         """How many threads should share a job of this length. It wakes those that are worth it."""
         if self.count == 1 or seconds < 2 * SECONDS_WHEN_AWAKE:
             return 1
-        self._words[SUMMONS] += 1
+        self._words[GENERATION] += 1
         ready, most = 1 + self._words[AWAKE] + len(self._waking), min(self.count, pieces)
         wanted = min(most, int(seconds / SECONDS_WHEN_ASLEEP))
         for _ in range(wanted - ready):
@@ -83,30 +83,30 @@ class Team:
         return max(1, wanted, min(most, ready, int(seconds / SECONDS_WHEN_AWAKE)))
 
     def _wake_one(self) -> None:
-        board, waking, help_out = self.board, self._waking, team.help_out.call
+        mailbox, waking, worker_loop = self.mailbox, self._waking, fork_join.worker_loop.call
 
         def wake() -> None:
             waking.pop()
-            help_out(board)
+            worker_loop(mailbox)
 
         waking.append(None)
         with suppress(RuntimeError):  # the interpreter is exiting, or may start no more threads
             self._executor.submit(wake)
 
-    def dismiss(self) -> None:
+    def stop_spinning(self) -> None:
         """Let the helpers sleep at once, because other threads need their cores."""
-        self._words[SUMMONS] = 0
+        self._words[GENERATION] = 0
 
-    def share(self, stage: Stage, record: Array, threads: int) -> int:
+    def run_parallel(self, stage: Stage, record: Array, threads: int) -> int:
         """Call the stage here and on other threads. Each works until nothing is left to claim."""
-        return int(team.share_stage.call(self.board, stage.address, record, threads))
+        return int(fork_join.parallel_kernel.call(self.mailbox, stage.address, record, threads))
 
 
-TEAM = Team(usable_cores())
+THREAD_POOL = ThreadPool(usable_cores())
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: TEAM.resize(TEAM.count))
+    os.register_at_fork(after_in_child=lambda: THREAD_POOL.resize(THREAD_POOL.count))
 
 
 def set_num_threads(n: int) -> None:
     """Set how many threads one large call may use."""
-    TEAM.resize(values.integer(n, "the thread count", 1, MAX_THREADS, ParameterError))
+    THREAD_POOL.resize(values.integer(n, "the thread count", 1, MAX_THREADS, ParameterError))

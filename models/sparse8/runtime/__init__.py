@@ -3,8 +3,9 @@
 from sparse8.kernels import ISA, warm_up
 from sparse8.kernels.threads import set_num_threads, usable_cores
 from sparse8.runtime.comparison import Comparison, compare, sample_inputs
-from sparse8.runtime.heap import trim_heap
+from sparse8.runtime.files import build
 from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime.malloc_trim import trim_heap
 from sparse8.runtime.model import Model
 from sparse8.runtime.network.engine import Network, NetworkPlan, StepTime
 from sparse8.runtime.plans import Plan
@@ -17,6 +18,7 @@ __all__ = [
     "Plan",
     "SparseLinear",
     "StepTime",
+    "build",
     "compare",
     "cpu_path",
     "sample_inputs",

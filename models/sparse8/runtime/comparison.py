@@ -12,7 +12,7 @@ import numpy as np
 
 from sparse8 import formats
 from sparse8.errors import FormatError, LimitError, ParameterError, TensorError, shown
-from sparse8.kernels.threads import TEAM, set_num_threads
+from sparse8.kernels.threads import THREAD_POOL, set_num_threads
 from sparse8.runtime import files
 from sparse8.runtime.model import Model
 from sparse8.runtime.network.engine import Network
@@ -60,7 +60,7 @@ def compare(
     seconds: float = 3.0,
 ) -> Comparison:
     """ONNX Runtime gets the file itself if it is ONNX, and otherwise its export to ONNX."""
-    before = TEAM.count
+    before = THREAD_POOL.count
     set_num_threads(threads)
     try:
         model = files.load(path)

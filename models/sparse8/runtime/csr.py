@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from sparse8.errors import ParameterError, TensorError
-from sparse8.kernels import float_product
+from sparse8.kernels import csr_matmul
 from sparse8.spec import values
 from sparse8.spec.values import Array
 
@@ -68,7 +68,7 @@ class CsrMatrix:
             )
         if np.may_share_memory(out, dense):
             dense = dense.copy()
-        float_product.multiply(
+        csr_matmul.multiply(
             (self._offsets, self._columns, self._values), dense, bool(accumulate), out
         )
         return out

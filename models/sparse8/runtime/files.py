@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any
 
 from sparse8 import forks, formats
 from sparse8.errors import ParameterError, shown
-from sparse8.runtime.heap import trim_heap
 from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime.malloc_trim import trim_heap
 from sparse8.runtime.model import Model
 from sparse8.runtime.network.engine import Network
-from sparse8.spec.state import LayerState
+from sparse8.spec.model import ChainState, ModelState
+from sparse8.spec.network import NetworkState
 
 
 @forks.delayed()
@@ -20,13 +20,17 @@ def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Mode
     `layers` picks and orders the file's layers by name, as `sparse8 inspect` lists them.
     If the file can't show what runs around them, a `Sparse8Warning` gives the chain as it will run.
     """
-    found = formats.read_file(path, layers)
-    if not isinstance(found, list):
-        network = Network(found)
-        del found
-        trim_heap()
-        return network
-    return Model([SparseLinear.from_state(state) for state in found])
+    model = build(formats.read_file(path, layers))
+    trim_heap()
+    return model
+
+
+def build(state: ModelState, max_call_bytes: int | None = None) -> Model | Network:
+    """Pack a model's layers for this CPU."""
+    if isinstance(state, ChainState):
+        return Model.from_state(state)
+    assert isinstance(state, NetworkState)
+    return Network(state, max_call_bytes)
 
 
 @forks.delayed()
@@ -35,12 +39,9 @@ def save(model: Model | Network | SparseLinear, path: str | PathLike[str]) -> No
     formats.write_file(definition(model), path)
 
 
-def definition(model: Model | Network | SparseLinear) -> Any:
-    if isinstance(model, Network):
-        return model.to_state()
-    if not isinstance(model, Model | SparseLinear):
+def definition(model: Model | Network | SparseLinear) -> ModelState:
+    if not isinstance(model, Model | Network | SparseLinear):
         raise ParameterError(
             f"model is {shown(model)}; it must be a Model, a Network or a SparseLinear"
         )
-    layers = model.layers if isinstance(model, Model) else [model]
-    return [LayerState.parse(layer.to_state()) for layer in layers]
+    return (Model([model]) if isinstance(model, SparseLinear) else model).to_state()

@@ -7,12 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from sparse8.errors import TensorError
-from sparse8.kernels import records
-from sparse8.kernels.packed import FLIP_INT8, FLIP_UINT8, PackedLayer
-from sparse8.kernels.stages import dynamic, quantize
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels import constants
+from sparse8.kernels.packed_layer import FLIP_INT8, FLIP_UINT8, PackedLayer
+from sparse8.kernels.stages import dynamic_quantization, quantize
+from sparse8.kernels.threads import THREAD_POOL
 from sparse8.runtime import quantization
-from sparse8.runtime.frozen import Frozen
+from sparse8.runtime.immutable import Immutable
 from sparse8.runtime.plans import LayerPlan, PlanCache
 from sparse8.spec import values
 from sparse8.spec.dense import state_from_dense
@@ -20,7 +20,7 @@ from sparse8.spec.state import BOUND_FIELDS, WEIGHT_OFFSET, LayerState
 from sparse8.spec.values import Array
 
 
-class SparseLinear(Frozen):
+class SparseLinear(Immutable):
     """`x @ weight.T + bias` for pruned int8 weights, packed once. Threads may share one."""
 
     __module__ = "sparse8"  # the name that pickles keep
@@ -56,7 +56,7 @@ class SparseLinear(Frozen):
         return cls(state_from_dense(weight_int8, scales, zero_points, bias, block, **defaults))
 
     def __call__(self, x: Any, /, **parameters: Any) -> Array:
-        """Apply the layer to `[..., in_features]`. docs/library.md lists the parameters."""
+        """Apply it to `[..., in_features]`. docs/reference/library.md has the parameters."""
         if type(x) is not np.ndarray:
             x = values.numbers(x, "the input", TensorError)
         return self.execute(x, self._plans.plan(x.dtype, parameters).layers[0])
@@ -76,7 +76,7 @@ class SparseLinear(Frozen):
             if (layer.in_features, plan.way_in) != last_way:
                 data, table, rows = layer._quantized(x, plan)
                 last_way = layer.in_features, plan.way_in
-            given = table if plan.chooses_pairs else plan.quantization
+            given = table if plan.is_dynamic else plan.quantization
             outputs.append(
                 layer._multiply(data, given, plan, x.shape[:-1] + layer._row_shape, rows)
             )
@@ -121,14 +121,17 @@ class SparseLinear(Frozen):
         data = np.empty(x.size, np.uint8)
         if not rows:
             return data, table, rows
-        if plan.call.input_pair:
-            failed = quantize.quantize.call(real, x.size, *plan.call.input_pair, 0, data)
+        if plan.call.input_qparams:
+            failed = quantize.quantize.call(real, x.size, *plan.call.input_qparams, 0, data)
         else:
-            by_row, threads = plan.call.by_row, TEAM.gather(x.size * dynamic.SECONDS_A_VALUE)
+            by_row, threads = (
+                plan.call.by_row,
+                THREAD_POOL.threads_for(x.size * dynamic_quantization.SECONDS_A_VALUE),
+            )
             table = np.empty(rows if by_row else 1, table.dtype)
-            failed = dynamic.quantizer()(
+            failed = dynamic_quantization.quantizer()(
                 real, rows, self.in_features, by_row, plan.call.options, plan.quantization, table,
-                data, TEAM.board, threads,
+                data, THREAD_POOL.mailbox, threads,
             )  # fmt: skip
         if failed:
             values.finite_floats(x, "input", TensorError)
@@ -144,12 +147,12 @@ class SparseLinear(Frozen):
         return out
 
     def _refuse_if_at_fault(self, status: int, table: Array, plan: LayerPlan, out: Array) -> None:
-        if status == records.OUTPUT_NOT_FINITE:
+        if status == constants.OUTPUT_NOT_FINITE:
             rule = "finite, but these scales and biases overflow float32"
             values.require(np.isfinite(out), out, "output", rule, TensorError)
             return  # only padding overflowed, and nothing reads that
         for row in table:
-            output_scale = row["output_scale"] if plan.datatype < records.FP32 else None
+            output_scale = row["output_scale"] if plan.datatype < constants.FP32 else None
             quantization.requantization_scales(row["input_scale"], self._scales, output_scale)
         raise AssertionError(f"the kernel's status {status} has no cause")
 

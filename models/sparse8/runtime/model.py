@@ -3,23 +3,26 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 from sparse8.errors import Sparse8Error, StateError, TensorError, shown
-from sparse8.runtime.frozen import Frozen
+from sparse8.runtime.immutable import Immutable
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.plans import Plan, PlanCache
 from sparse8.spec import values
-from sparse8.spec.state import check_chain
+from sparse8.spec.metadata import NO_METADATA, Metadata
+from sparse8.spec.model import ChainState
+from sparse8.spec.state import LayerState, check_chain
 from sparse8.spec.values import Array
 
 
-class Model(Frozen):
+class Model(Immutable):
     """One or more layers, each feeding the next."""
 
     __module__ = "sparse8"  # the name that pickles keep
 
-    def __init__(self, layers: Iterable[SparseLinear]) -> None:
+    def __init__(self, layers: Iterable[SparseLinear], metadata: Metadata = NO_METADATA) -> None:
         if not isinstance(layers, Iterable):
             raise StateError(f"layers is {shown(layers)}; it must be a list of SparseLinear")
         self.layers = tuple(layers)
@@ -27,12 +30,21 @@ class Model(Frozen):
             if not isinstance(layer, SparseLinear):
                 raise StateError(f"layers[{index}] is {shown(layer)}; it must be a SparseLinear")
         check_chain(self.layers)
+        self.metadata, self.card = metadata, MappingProxyType(metadata.card)
         self.in_features = self.layers[0].in_features
         self.out_features = self.layers[-1].out_features
         self._plans = PlanCache([layer.defaults for layer in self.layers])
 
+    @classmethod
+    def from_state(cls, state: ChainState) -> "Model":
+        return cls(map(SparseLinear, state), state.metadata)
+
+    def to_state(self) -> ChainState:
+        layers = [LayerState.parse(layer.to_state()) for layer in self.layers]
+        return ChainState(layers, self.metadata)
+
     def __call__(self, x: Any, /, **parameters: Any) -> Array:
-        """Apply the layers in turn. docs/library.md says which layer gets which parameter."""
+        """Apply the layers in turn. docs/reference/library.md says which gets each parameter."""
         x = values.numbers(x, "the input", TensorError)
         return self.execute(x, self._plans.plan(x.dtype, parameters))
 
@@ -80,7 +92,7 @@ class Model(Frozen):
         return sum([layer.cost(rows) for layer in self.layers])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.layers,)
+        return type(self), (self.layers, self.metadata)
 
     def __repr__(self) -> str:
         return f"Model({list(self.layers)})"

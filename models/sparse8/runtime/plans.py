@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from sparse8.kernels import records
+from sparse8.kernels import constants, structs
 from sparse8.kernels.stages import activations
-from sparse8.spec.calls import LayerCall, resolve
-from sparse8.spec.parameters import Defaults, Pair, zero_point_shift
+from sparse8.spec.call_resolution import LayerCall, resolve
+from sparse8.spec.parameters import Defaults, QParams, zero_point_shift
 from sparse8.spec.values import Array
 
-_NO_PAIR = 1.0, 0
+_NO_QPARAMS = 1.0, 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,18 +22,18 @@ class LayerPlan:
     #: The kernels' code for the output's type, and their record of the pairs and the activation.
     datatype: int
     quantization: Array
-    chooses_pairs: bool
+    is_dynamic: bool
     #: Equal for plans that make the same bytes of one input and, if they choose, the same records.
     way_in: tuple[Any, ...]
 
     @classmethod
     def of(cls, call: LayerCall) -> "LayerPlan":
-        pairs = *(call.input_pair or _NO_PAIR), *(call.output_pair or _NO_PAIR)
+        pairs = *(call.input_qparams or _NO_QPARAMS), *(call.output_qparams or _NO_QPARAMS)
         activation = activations.CODES[call.activation]
-        record = np.array([(*pairs, activation)], records.RowQuantization.dtype)
-        way_in = call.input_pair or (call.by_row, call.options, record.tobytes())
-        datatype = records.DATATYPE_CODES[call.output_dtype]
-        return cls(call, datatype, record, call.input_pair is None, way_in)
+        record = np.array([(*pairs, activation)], structs.RowQuantization.dtype)
+        way_in = call.input_qparams or (call.by_row, call.options, record.tobytes())
+        datatype = constants.DATATYPE_CODES[call.output_dtype]
+        return cls(call, datatype, record, call.input_qparams is None, way_in)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +43,11 @@ class Plan:
     layers: tuple[LayerPlan, ...]
     output_dtype: np.dtype[Any]
     #: The pair of an 8-bit output, in its own datatype.
-    output_pair: Pair | None
+    output_qparams: QParams | None
 
     @classmethod
     def of(cls, calls: Sequence[LayerCall]) -> "Plan":
-        dtype, pair = calls[-1].output_dtype, calls[-1].output_pair
+        dtype, pair = calls[-1].output_dtype, calls[-1].output_qparams
         if pair:
             pair = pair[0], pair[1] - zero_point_shift(dtype)
         return cls(tuple(map(LayerPlan.of, calls)), np.dtype(dtype), pair)

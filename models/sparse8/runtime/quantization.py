@@ -7,9 +7,9 @@ from numpy.typing import DTypeLike
 
 from sparse8.errors import ParameterError, TensorError, shown
 from sparse8.kernels.stages import quantize as kernels
-from sparse8.kernels.stages.pairs import choose_pair
+from sparse8.kernels.stages.qparams import compute_qparams
 from sparse8.spec import values
-from sparse8.spec.parameters import dynamic_options, given_pair, zero_point_shift
+from sparse8.spec.parameters import dynamic_options, given_qparams, zero_point_shift
 from sparse8.spec.state import INT32_MAX
 from sparse8.spec.values import Array
 
@@ -24,7 +24,7 @@ def choose_qparams(
     force_scale_power_of_two: bool = False,
     reduce_range: bool = False,
 ) -> tuple[float, int]:
-    """The scale and zero point that cover `min` to `max`, as docs/numerics.md defines them."""
+    """The scale and zero point that cover `min` to `max`, by docs/reference/numerics.md."""
     low, high = (
         float(
             values.finite_floats(values.single(value, field, ParameterError), field, ParameterError)
@@ -49,7 +49,7 @@ def choose_qparams(
             f"qmin is {qmin} and qmax is {qmax}; they must leave at least {needed + 1} levels"
         )
     with np.errstate(all="ignore"):
-        scale, zero_point = choose_pair(low, high, qmin, qmax, options)
+        scale, zero_point = compute_qparams(low, high, qmin, qmax, options)
     if scale > values.LARGEST_FLOAT:
         raise ParameterError(f"min is {low} and max is {high}; their scale must fit float32")
     return float(scale), zero_point
@@ -74,7 +74,7 @@ def _eight_bits(dtype: Any) -> np.dtype[Any]:
 def quantize(x: Any, scale: float, zero_point: int, dtype: DTypeLike = np.uint8) -> Array:
     """clip(rint(x * (1 / scale)) + zero_point), as uint8 or int8."""
     dtype = _eight_bits(dtype)
-    pair = given_pair(scale, zero_point, dtype)
+    pair = given_qparams(scale, zero_point, dtype)
     x = values.numbers(x, "x", TensorError)
     out = np.empty(x.shape, dtype)
     if kernels.quantize.call(
@@ -89,7 +89,7 @@ def dequantize(q: Any, scale: float, zero_point: int) -> Array:
     q = values.numbers(q, "q", TensorError)
     if q.dtype not in (np.uint8, np.int8):
         raise TensorError(f"q is of type {q.dtype}; it must be uint8 or int8")
-    pair = given_pair(scale, zero_point, q.dtype)
+    pair = given_qparams(scale, zero_point, q.dtype)
     out = np.empty(q.shape, np.float32)
     kernels.dequantize.call(np.ascontiguousarray(q), q.size, *pair, zero_point_shift(q.dtype), out)
     return out

@@ -6,7 +6,7 @@ Such a node means `output = layers[layer](input, **parameters)`. Its attributes 
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx
@@ -14,7 +14,9 @@ from onnx import helper
 
 from sparse8.errors import Sparse8Error, StateError, shown
 from sparse8.spec import values
-from sparse8.spec.calls import LayerCall, resolve
+from sparse8.spec.call_resolution import LayerCall, resolve
+from sparse8.spec.metadata import NO_METADATA, Metadata
+from sparse8.spec.model import ModelState
 from sparse8.spec.parameters import DATATYPES, DYNAMIC_MODES
 from sparse8.spec.state import LayerState
 
@@ -93,15 +95,17 @@ def names_read(node: onnx.NodeProto) -> list[str]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NetworkState:
+class NetworkState(ModelState):
     """A validated network. Nothing may change `model` afterwards."""
 
+    kind = "network"
     model: onnx.ModelProto
     layers: Mapping[str, LayerState]
     #: How a layer that chooses its input pair does so, unless the call says.
     dynamic: str = "tensor"
     #: For each matrix product that stays on ONNX Runtime, by name, the reason.
     left_out: Mapping[str, str] = field(default_factory=dict)
+    metadata: Metadata = NO_METADATA
     inputs: tuple[TensorSpec, ...] = field(init=False)
     outputs: tuple[TensorSpec, ...] = field(init=False)
     uses: tuple[LayerUse, ...] = field(init=False)
@@ -130,7 +134,11 @@ class NetworkState:
         if idle := sorted(layers.keys() - {use.layer for use in self.uses}):
             raise StateError(f"no node applies the layer {shown(idle[0])}")
 
-    def replace(self, **fields: Any) -> "NetworkState":
+    @property
+    def named_layers(self) -> Mapping[str, LayerState]:
+        return self.layers
+
+    def replace(self, **fields: Any) -> Self:
         return replace(self, **fields)
 
 

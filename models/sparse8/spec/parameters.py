@@ -9,7 +9,7 @@ from sparse8.errors import ParameterError
 from sparse8.spec import values
 from sparse8.spec.activations import ACTIVATIONS
 
-Pair = tuple[float, int]
+QParams = tuple[float, int]
 """A scale, and a zero point as that of a uint8 tensor."""
 
 DATATYPES: dict[str, type[np.generic]] = {
@@ -61,7 +61,7 @@ class Defaults(NamedTuple):
     dynamic: str | None
     dynamic_rule: str | None
 
-    def pair(self, side: str) -> Pair | None:
+    def qparams(self, side: str) -> QParams | None:
         scale = getattr(self, f"{side}_scale")
         return None if scale is None else (scale, getattr(self, f"{side}_zero_point"))
 
@@ -71,7 +71,7 @@ def zero_point_shift(dtype: Any) -> int:
     return 128 if dtype == np.int8 else 0
 
 
-def given_pair(scale: Any, zero_point: Any, dtype: Any, prefix: str = "") -> Pair:
+def given_qparams(scale: Any, zero_point: Any, dtype: Any, prefix: str = "") -> QParams:
     shift = zero_point_shift(dtype)
     field = f"{prefix}zero_point"
     return (

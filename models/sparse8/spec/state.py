@@ -232,7 +232,7 @@ class LayerState(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._check_pairs()
+        self._check_qparams()
         self._check_lengths()
         self._check_bounds()
         self._check_offsets()
@@ -240,7 +240,7 @@ class LayerState(BaseModel):
         self._check_overflow()
         return self
 
-    def _check_pairs(self) -> None:
+    def _check_qparams(self) -> None:
         for side in ("input", "output"):
             names = f"{side}_scale", f"{side}_zero_point"
             for given, other in (names, names[::-1]):

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from sparse8.advice import warn
+from sparse8.compression.calibration.samples import Batch, split_batches
+from sparse8.compression.chain import DEFAULT_SPARSITY, check_sparsity
+from sparse8.compression.evaluate.agreement import agreement
+from sparse8.compression.float_graph.graph import FloatGraph
+from sparse8.compression.float_graph.program import Program
+from sparse8.compression.float_graph.rewriting import layer_name, with_activations
+from sparse8.compression.pruner import Pruner, check_minutes
+from sparse8.compression.quantize.quantizing import plainly
 from sparse8.errors import FormatError, ParameterError, Sparse8Error, TensorError, shown
-from sparse8.pruning.chain import DEFAULT_SPARSITY, check_sparsity
-from sparse8.pruning.float_layer import FloatLayer
-from sparse8.pruning.whole.agreement import agreement
-from sparse8.pruning.whole.graph import FloatGraph
-from sparse8.pruning.whole.program import Program
-from sparse8.pruning.whole.pruner import Pruner, check_minutes
-from sparse8.pruning.whole.quantizing import plainly
-from sparse8.pruning.whole.rewriting import layer_name, with_activations
-from sparse8.pruning.whole.samples import Batch, split_batches
 from sparse8.runtime.layer import SparseLinear
 from sparse8.spec import values
 from sparse8.spec.activations import NONE
 from sparse8.spec.dense import block_shape
+from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.network import DOMAIN
 from sparse8.torch.calls import Call
 from sparse8.torch.marking import Marked, marked_trace, results

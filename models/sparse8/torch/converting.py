@@ -8,12 +8,12 @@ from torch import nn
 from torch.ao.nn import quantized
 from torch.ao.nn.sparse import quantized as sparse
 
+from sparse8.compression.quantize.quantizing import plainly
+from sparse8.compression.study import ALREADY_PRUNED
 from sparse8.errors import ParameterError
-from sparse8.pruning.float_layer import FloatLayer
-from sparse8.pruning.study import ALREADY_PRUNED
-from sparse8.pruning.whole.quantizing import plainly
 from sparse8.runtime.layer import SparseLinear
 from sparse8.spec.activations import NONE
+from sparse8.spec.float_layer import FloatLayer
 from sparse8.torch.modules import Linear, copy_with, float_tensors, is_plain_linear, require_module
 
 _fused: Any = torch.ao.nn.intrinsic.quantized

@@ -13,15 +13,15 @@ from torch.ao.nn import quantized
 
 from sparse8 import formats
 from sparse8.advice import warn
+from sparse8.compression.evaluate.judging import runner_of
+from sparse8.compression.float_graph.graph import with_nodes
+from sparse8.compression.float_graph.rewriting import layer_name, with_activations
+from sparse8.compression.quantize.assembly import Definition, assembled, runnable
+from sparse8.compression.quantize.quantizing import Quantized
 from sparse8.errors import FormatError, ParameterError, Sparse8Error
-from sparse8.formats.weights import pair_fields
-from sparse8.pruning.whole.assembly import Definition, assembled, runnable
-from sparse8.pruning.whole.graph import with_nodes
-from sparse8.pruning.whole.judging import runner_of
-from sparse8.pruning.whole.quantizing import Quantized
-from sparse8.pruning.whole.rewriting import layer_name, with_activations
+from sparse8.formats.weights import qparams_fields
 from sparse8.spec.network import DOMAIN, NetworkState, layer_node
-from sparse8.spec.parameters import Pair
+from sparse8.spec.parameters import QParams
 from sparse8.torch.calls import Call
 from sparse8.torch.marking import Marked, marked_trace, padded, results
 from sparse8.torch.modules import Linear, copy_with, require_module
@@ -77,8 +77,10 @@ def export(module: nn.Module, example: Any, path: str | PathLike[str]) -> None:
     )
 
 
-def _input_pairs(module: nn.Module, layers: Mapping[str, Linear], call: Call) -> dict[Linear, Pair]:
-    pairs: dict[Linear, Pair] = {}
+def _input_pairs(
+    module: nn.Module, layers: Mapping[str, Linear], call: Call
+) -> dict[Linear, QParams]:
+    pairs: dict[Linear, QParams] = {}
 
     def note(layer: Linear, inputs: tuple[Tensor, ...]) -> None:
         if inputs[0].is_quantized:
@@ -125,7 +127,7 @@ def _resized(
 
 
 def _definition(
-    model: onnx.ModelProto, layers: Mapping[str, Linear], input_pairs: Mapping[Linear, Pair]
+    model: onnx.ModelProto, layers: Mapping[str, Linear], input_pairs: Mapping[Linear, QParams]
 ) -> Definition:
     nodes, added, used = [], [], {}
     for node in model.graph.node:
@@ -134,14 +136,18 @@ def _definition(
             continue
         layer, y = layers[name := layer_name(node)], node.output[0]
         used[name] = Quantized(layer.state)
-        if not layer.output_pair:
+        if not layer.output_qparams:
             nodes.append(node)
             continue
-        pairs = pair_fields("input", input_pairs[layer]) | pair_fields("output", layer.output_pair)
+        pairs = qparams_fields("input", input_pairs[layer]) | qparams_fields(
+            "output", layer.output_qparams
+        )
         nodes.append(layer_node(name, node.input[0], f"{y}:q", output_datatype="UINT8", **pairs))
         nodes.append(helper.make_node("DequantizeLinear", [f"{y}:q", f"{y}:s", f"{y}:z"], [y]))
-        added.append(numpy_helper.from_array(np.array(layer.output_pair[0], np.float32), f"{y}:s"))
-        added.append(numpy_helper.from_array(np.array(layer.output_pair[1], np.uint8), f"{y}:z"))
+        added.append(
+            numpy_helper.from_array(np.array(layer.output_qparams[0], np.float32), f"{y}:s")
+        )
+        added.append(numpy_helper.from_array(np.array(layer.output_qparams[1], np.uint8), f"{y}:z"))
     found = assembled(with_activations(with_nodes(model, nodes, added)), used, {})
     # PyTorch's dynamic layers choose one pair for the whole tensor.
     if isinstance(found, NetworkState) and not any(x.dynamic for x in found.layers.values()):

@@ -8,9 +8,9 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from sparse8.compression.calibration.samples import is_mask
+from sparse8.compression.float_graph.graph import with_nodes
 from sparse8.errors import Sparse8Error, TensorError
-from sparse8.pruning.whole.graph import with_nodes
-from sparse8.pruning.whole.samples import is_mask
 from sparse8.spec.network import DOMAIN, LAYER_OPERATOR
 from sparse8.torch.calls import Call, Positional
 from sparse8.torch.modules import Linear, copy_with

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from sparse8 import formats
 from sparse8.errors import ParameterError, TensorError, shown
 from sparse8.runtime.layer import SparseLinear
-from sparse8.spec.parameters import Pair
+from sparse8.spec.model import ChainState
+from sparse8.spec.parameters import QParams
 from sparse8.spec.state import LayerState
 from sparse8.spec.values import Array
 
@@ -21,7 +22,7 @@ from sparse8.spec.values import Array
 class Linear(nn.Module):
     """A `SparseLinear` for CPU tensors. It is for inference: no gradient passes through it.
 
-    With an `output_pair` it takes and gives quantized tensors. With `levelling`, a shift and a
+    With an `output_qparams` it takes and gives quantized tensors. With `levelling`, a shift and a
     gain, the layer is given `(x - shift) * gain`.
     """
 
@@ -31,31 +32,36 @@ class Linear(nn.Module):
     def __init__(
         self,
         layer: SparseLinear,
-        output_pair: Pair | None = None,
+        output_qparams: QParams | None = None,
         relu: bool = False,
         levelling: tuple[Array, Array] | None = None,
     ) -> None:
         super().__init__()
-        self.layer, self.output_pair, self.relu = layer, output_pair, relu
+        self.layer, self.output_qparams, self.relu = layer, output_qparams, relu
         self.in_features, self.out_features = layer.in_features, layer.out_features
         for name, array in zip(("shift", "gain"), levelling or (None, None), strict=True):
             self.register_buffer(name, None if array is None else torch.tensor(array))
         # PyTorch's own transformer layers bypass their modules, unless one has a hook.
         self.register_forward_pre_hook(_nothing)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "output_pair" in state:  # as 0.1 saved it
+            state["output_qparams"] = state.pop("output_pair")
+        super().__setstate__(state)
+
     def forward(self, x: Tensor) -> Tensor:
         if x.device.type != "cpu":
             raise TensorError(f"the input is on {x.device}; sparse8 runs on the CPU")
         if x.is_nested:  # nn.TransformerEncoder makes these of padded batches
             return torch.nested.as_nested_tensor(list(map(self.forward, x.unbind())))
-        if x.is_quantized != bool(self.output_pair):
-            wanted = "a quantized tensor" if self.output_pair else "a float tensor"
+        if x.is_quantized != bool(self.output_qparams):
+            wanted = "a quantized tensor" if self.output_qparams else "a float tensor"
             raise TensorError(f"the input is of type {x.dtype}; it must be {wanted}")
         options: dict[str, Any] = {"activation": "relu"} if self.relu else {}
-        if not self.output_pair:
+        if not self.output_qparams:
             y = self.layer(self.levelled(x).detach().float().numpy(), **options)
             return torch.from_numpy(y).to(x.dtype)
-        scale, zero_point = self.output_pair
+        scale, zero_point = self.output_qparams
         options |= {"input_scale": x.q_scale(), "input_zero_point": x.q_zero_point()}
         options |= {"output_scale": scale, "output_zero_point": zero_point}
         y = self.layer(x.int_repr().numpy(), output_datatype="UINT8", **options)
@@ -84,7 +90,7 @@ class Linear(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """The layer as a file's bytes, so that a state dict holds only tensors."""
-        data = bytearray(formats.write([self.state], "safetensors"))
+        data = bytearray(formats.write(ChainState([self.state]), "safetensors"))
         return torch.frombuffer(data, dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:

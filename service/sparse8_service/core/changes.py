@@ -12,9 +12,11 @@ def changes_between(old: Interface, new: Interface) -> list[str]:
         *_of_tensors("input", old.inputs, new.inputs),
         *_of_tensors("output", old.outputs, new.outputs),
     ]
-    if old.input_pair and new.input_pair and old.input_pair != new.input_pair:
+    if old.input_qparams and new.input_qparams and old.input_qparams != new.input_qparams:
         # The same bytes would still be taken, and would mean other numbers.
-        was, now = ("{:.8g} and {}".format(*pair) for pair in (old.input_pair, new.input_pair))
+        was, now = (
+            "{:.8g} and {}".format(*pair) for pair in (old.input_qparams, new.input_qparams)
+        )
         changes.append(f"the input's scale and zero point were {was}, and are now {now}")
     return changes
 

@@ -61,7 +61,7 @@ class Inferences:
             x = _chain_input(model, question)
             plan = model.plan(x.dtype, **question.parameters)
             y = await self._submit_chain(resident, model, x, plan, question, claim)
-            pairs = {OUTPUT: plan.output_pair} if plan.output_pair else {}
+            pairs = {OUTPUT: plan.output_qparams} if plan.output_qparams else {}
             return Answer(resident.name, resident.version, {OUTPUT: y}, pairs)
         finally:
             self._residency.end_call(resident)

@@ -51,10 +51,10 @@ class Portraits:
 
     def _draw(self, name: str, version: int) -> Portrait:
         _, definition = self._registry.read_checked(name, version)
-        if isinstance(definition, list):
-            states = {f"layer {index}": state for index, state in enumerate(definition)}
+        if definition.kind == "chain":
+            states = {f"layer {index}": state for index, state in definition.named_layers.items()}
         else:
-            states = dict(definition.layers)
+            states = dict(definition.named_layers)
         layers = [
             LayerPortrait(
                 label,

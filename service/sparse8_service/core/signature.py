@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sparse8.runtime import Network
+from sparse8.spec import ChainState, ModelState
 from sparse8_service.core.results import TensorMetadata
 from sparse8_service.registry.residency import Resident
 
 if TYPE_CHECKING:
-    from sparse8.spec import LayerState
-    from sparse8.spec.network import NetworkState, TensorSpec
+    from sparse8.spec.network import TensorSpec
     from sparse8_service.registry.summaries import LayerSummary
 
 #: The names of a chain's one input and one output.
@@ -31,14 +31,15 @@ class Interface(NamedTuple):
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
     #: What a chain takes its 8-bit input to mean, unless the call says.
-    input_pair: tuple[float, int | None] | None = None
+    input_qparams: tuple[float, int | None] | None = None
 
 
 def interface_of(
-    model: "Network | NetworkState | list[LayerState] | list[LayerSummary]",
+    model: "Network | ModelState | list[LayerSummary]",
 ) -> Interface:
-    if not isinstance(model, list):
-        return Interface(_described(model.inputs), _described(model.outputs))
+    if not isinstance(model, ChainState | list):
+        network: Any = model
+        return Interface(_described(network.inputs), _described(network.outputs))
     first, last = model[0], model[-1]
     x = "UINT8" if first.input_scale else "FP32"
     y = "UINT8" if first.input_scale and last.output_scale else "FP32"

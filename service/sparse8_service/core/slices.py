@@ -11,7 +11,7 @@ SLICE_BYTES = 2**24
 
 def rows_a_slice(model: Model, plan: Plan, bytes_a_row: int) -> int:
     """0 if a layer chooses one pair from all the rows, so that they must run together."""
-    if all(layer.call.input_pair or layer.call.by_row for layer in plan.layers):
+    if all(layer.call.input_qparams or layer.call.by_row for layer in plan.layers):
         return max(1, SLICE_BYTES // (bytes_a_row + 4 * model.out_features))
     return 0
 

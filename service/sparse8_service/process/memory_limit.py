@@ -34,7 +34,7 @@ def memory_limit(
 
 
 def peak_bytes(settings: Settings) -> int:
-    """The sizing formula of docs/deployment.md, with every limit reached at once."""
+    """The sizing formula of docs/guides/deployment.md, with every limit reached at once."""
     largest_file = max(settings.max_body_bytes, settings.max_inflated_bytes)
     upload = max(4 * largest_file, 12 * min(settings.max_json_bytes, largest_file))
     uploads = max(settings.max_uploads, settings.workers) * upload

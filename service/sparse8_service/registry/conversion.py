@@ -1,15 +1,12 @@
 """Between users' files and the stored form. Nothing here imports Numba, so a child starts fast."""
 
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from sparse8 import formats
 from sparse8.errors import LimitError, Sparse8Error
-from sparse8.spec import LayerState
+from sparse8.spec import ModelState
 from sparse8_service.errors import DamagedModelError
-
-if TYPE_CHECKING:
-    from sparse8.spec.network import NetworkState
 
 STORED_FORMAT = "safetensors"
 
@@ -26,16 +23,16 @@ def to_stored(
     with formats.advising("http") as warnings:
         model = formats.read(data, format, layers, limits)
     # A channel takes memory even if it is empty, and an empty one takes almost none of a file.
-    channels = sum(state.out_features for state in _states(model))
+    channels = sum(state.out_features for state in model.named_layers.values())
     if channels > 4 * limits.max_features:
         raise LimitError(
             f"the layers' out_features sum to {channels}; "
             f"the most allowed is {4 * limits.max_features}, four times max_features"
         )
-    return Converted(formats.write(model, STORED_FORMAT), not isinstance(model, list), warnings)
+    return Converted(formats.write(model, STORED_FORMAT), model.kind == "network", warnings)
 
 
-def read_stored(stored: bytes) -> "list[LayerState] | NetworkState":
+def read_stored(stored: bytes) -> ModelState:
     # Lowering a limit must not lock out what is already stored.
     return formats.read(stored, STORED_FORMAT, None, formats.NO_LIMITS)
 
@@ -45,14 +42,10 @@ def from_stored(stored: bytes, format: str, name: str, version: int, max_dense_b
         model = read_stored(stored)
     except Sparse8Error as error:
         raise DamagedModelError.of(name, version, error) from None
-    dense = sum(state.out_features * state.in_features for state in _states(model))
+    dense = sum(state.out_features * state.in_features for state in model.named_layers.values())
     if formats.FORMATS[format].dense and dense > max_dense_bytes:
         raise LimitError(
             f"{format} holds dense matrices, here of {dense} bytes; max_output_bytes allows "
             f"at most {max_dense_bytes:d}, so ask for safetensors"
         )
     return stored if format == STORED_FORMAT else formats.write(model, format)
-
-
-def _states(model: "list[LayerState] | NetworkState") -> Collection[LayerState]:
-    return model if isinstance(model, list) else model.layers.values()

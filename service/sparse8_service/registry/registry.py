@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from sparse8 import formats
 from sparse8.errors import LimitError, Sparse8Error, shown
-from sparse8.runtime import Model, Network, SparseLinear, trim_heap
-from sparse8.spec import LayerState
+from sparse8.runtime import Model, Network, build, trim_heap
+from sparse8.spec import ChainState, ModelState
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
 from sparse8_service.process.executors import Executors
 from sparse8_service.registry import conversion
@@ -20,7 +20,7 @@ from sparse8_service.registry.store.versions import NAME_PATTERN, Published, Sto
 from sparse8_service.registry.summaries import LayerSummary, StoredVersion
 
 if TYPE_CHECKING:
-    from sparse8.spec.network import NetworkState
+    pass
 
 _NAME = re.compile(NAME_PATTERN)
 
@@ -80,9 +80,7 @@ class Registry:
             raise _unknown(name, version)
         return data
 
-    def read_checked(
-        self, name: str, version: int
-    ) -> "tuple[bytes, list[LayerState] | NetworkState]":
+    def read_checked(self, name: str, version: int) -> tuple[bytes, ModelState]:
         """The stored file, and what it defines. This blocks."""
         stored = self.read(name, version)
         try:
@@ -203,14 +201,15 @@ def _unknown(name: str, version: int | None) -> UnknownModelError:
 
 
 def _pack(
-    definition: "list[LayerState] | NetworkState", max_call_bytes: int | None
+    definition: ModelState, max_call_bytes: int | None
 ) -> tuple[Model | Network, list[LayerSummary]]:
-    if isinstance(definition, list):
-        model = Model([SparseLinear.from_state(state) for state in definition])
+    if isinstance(definition, ChainState):
+        model = Model.from_state(definition)
         pairs = zip(definition, model.layers, strict=True)
         return model, [LayerSummary.of(state, layer.nbytes) for state, layer in pairs]
-    network = Network(definition, max_call_bytes)
+    network = build(definition, max_call_bytes)
+    assert isinstance(network, Network)
     return network, [
         LayerSummary.of(state, network.layers[name].nbytes, name)
-        for name, state in definition.layers.items()
+        for name, state in definition.named_layers.items()
     ]

@@ -14,11 +14,11 @@ _CALL_SECONDS = 1.0
 
 def try_network(stored: bytes, max_call_bytes: int) -> None:
     state = formats.read_back(stored)
-    assert not isinstance(state, list)
     runtime.set_num_threads(1)
     _limit_growth(max_call_bytes + _FILE_COPIES * len(stored) + _SPARE_BYTES)
     try:
-        network = runtime.Network(state, max_call_bytes)
+        network = runtime.build(state, max_call_bytes)
+        assert isinstance(network, runtime.Network)
     except LimitError as error:
         raise FormatError(f"loading failed: {error}, which max_call_bytes sets") from None
     # This looks only for a crash. Made-up inputs may be refused where real ones would not be.

@@ -11,8 +11,8 @@ import pytest
 import sparse8
 from sparse8 import Network
 from sparse8.errors import ParameterError, StateError, TensorError
-from sparse8.kernels.team import SUMMONS
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels.fork_join import GENERATION
+from sparse8.kernels.threads import THREAD_POOL
 from tests.layers import PAIRS, assert_same, random_input, random_state
 from tests.runtime.network.graphs import (
     WIDTH,
@@ -136,7 +136,7 @@ def test_empty_batches_pass():
 
 def test_threads_and_thread_counts_change_nothing(network):
     calls = [tokens(1 + seed % 5, 40 - seed, seed) for seed in range(24)]
-    before = TEAM.count
+    before = THREAD_POOL.count
     try:
         sparse8.set_num_threads(1)
         expected = [network(call)["hidden"] for call in calls]
@@ -173,20 +173,20 @@ def test_one_setting_gives_both_their_threads_and_neither_spins_while_the_other_
         t = Transpose(h)
         y = MatMul(h, t)
     }"""
-    network, before, seen = Network(state_of(text)), TEAM.count, []
+    network, before, seen = Network(state_of(text)), THREAD_POOL.count, []
     run = onnxruntime.InferenceSession.run
 
     def noting(session, *arguments):
         options = session.get_session_options()
         stops = options.get_session_config_entry("session.force_spinning_stop")
-        seen.append((options.intra_op_num_threads, stops, TEAM.board[SUMMONS]))
+        seen.append((options.intra_op_num_threads, stops, THREAD_POOL.mailbox[GENERATION]))
         return run(session, *arguments)
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", noting)
     try:
         for threads in (1, 3):
             sparse8.set_num_threads(threads)
-            TEAM.gather(1.0)
+            THREAD_POOL.threads_for(1.0)
             network(floats(5, WIDTH))
     finally:
         sparse8.set_num_threads(before)

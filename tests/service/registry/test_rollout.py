@@ -73,7 +73,7 @@ def tensors(*names):
         ),
         ({"outputs": tensors("z", "y")}, ["the outputs now come in the order 'z', 'y'"]),
         (
-            {"input_pair": (0.5, 4)},
+            {"input_qparams": (0.5, 4)},
             ["the input's scale and zero point were 0.5 and 3, and are now 0.5 and 4"],
         ),
     ],

@@ -1,11 +1,11 @@
 """ONNX graphs with int8 linear layers, as chains and as networks."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import orjson
 from onnx import ModelProto
 
 from sparse8.errors import FormatError, LimitError, StateError, shown
@@ -19,13 +19,18 @@ from sparse8.formats.onnx.extraction import extract
 from sparse8.formats.onnx.lowering import lower
 from sparse8.formats.onnx.nodes import in_running_order
 from sparse8.formats.onnx.unfusing import expose_layers
-from sparse8.formats.weights import pair_fields
+from sparse8.formats.weights import qparams_fields
+from sparse8.spec.metadata import NO_METADATA, Metadata
+from sparse8.spec.model import ChainState
 from sparse8.spec.network import NetworkState
 from sparse8.spec.state import LayerState
+
+_METADATA = "sparse8.metadata"
 
 
 def scan(data: bytes, limits: Limits, folder: Path | None = None) -> Contents:
     model = document.parse(data, limits)
+    metadata = _take_metadata(model, limits)
     objection = vetting.objection(model) if limits.untrusted else None
     model = document.flattened(model, limits)
     expose_layers(model)
@@ -35,8 +40,8 @@ def scan(data: bytes, limits: Limits, folder: Path | None = None) -> Contents:
     inputs = [item.name for item in model.graph.input if item.name not in constants.stored]
     outputs = [item.name for item in model.graph.output]
     # Our own files spell out every bound.
-    pairs_clip = model.producer_name != export.PRODUCER
-    graph = Graph(lower(nodes, outputs, constants), inputs, outputs, pairs_clip)
+    qparams_clip = model.producer_name != export.PRODUCER
+    graph = Graph(lower(nodes, outputs, constants), inputs, outputs, qparams_clip)
     if objection and not graph.layers:
         raise FormatError(objection)
 
@@ -45,10 +50,19 @@ def scan(data: bytes, limits: Limits, folder: Path | None = None) -> Contents:
             raise FormatError(objection)
         return extract(model, nodes, graph, constants, limits, folder)
 
-    contents = graph.contents()
+    contents = replace(graph.contents(), metadata=metadata)
     if not contents.obstacle:
         contents = _decoded(contents, model, limits)
     return replace(contents, network=network) if contents.obstacle else contents
+
+
+def _take_metadata(model: ModelProto, limits: Limits) -> Metadata:
+    for entry in model.metadata_props:
+        if entry.key == _METADATA:
+            fields = json.parse(str(entry.value).encode(), limits.max_json_depth)
+            model.metadata_props.remove(entry)
+            return Metadata.parse(fields)
+    return NO_METADATA
 
 
 def _decoded(chain: Contents, model: ModelProto, limits: Limits) -> Contents:
@@ -66,7 +80,7 @@ def _decoded(chain: Contents, model: ModelProto, limits: Limits) -> Contents:
             size += states[name].weight_values.nbytes
             limits.check_layer(states[name], size)
         last = next(reversed(states))
-        states[last] = _with_recorded_pair(states[last], model, limits)
+        states[last] = _with_recorded_qparams(states[last], model, limits)
     decoded = {
         name: replace(chain.entries[name], decode=partial(LayerState.parse, state))
         for name, state in states.items()
@@ -74,16 +88,16 @@ def _decoded(chain: Contents, model: ModelProto, limits: Limits) -> Contents:
     return replace(chain, entries={**chain.entries, **decoded})
 
 
-def _with_recorded_pair(state: LayerState, model: ModelProto, limits: Limits) -> LayerState:
+def _with_recorded_qparams(state: LayerState, model: ModelProto, limits: Limits) -> LayerState:
     for entry in model.metadata_props:
         if entry.key == export.OUTPUT_PAIR and state.output_scale is None:
             match json.parse(str(entry.value).encode(), limits.max_json_depth):
                 case [scale, zero_point]:
-                    return state.replace(**pair_fields("output", (scale, zero_point)))
+                    return state.replace(**qparams_fields("output", (scale, zero_point)))
     return state
 
 
-def write(model: Sequence[LayerState] | NetworkState, exact: bool = True) -> bytes:
+def write(model: ChainState | NetworkState, exact: bool = True) -> bytes:
     """Unless `exact`, in the form that ONNX Runtime runs fastest, which is for timing it fairly.
 
     That form has int8 weights, and one pair for each tensor.
@@ -91,6 +105,9 @@ def write(model: Sequence[LayerState] | NetworkState, exact: bool = True) -> byt
     if isinstance(model, NetworkState):
         proto = export.of_network(model, exact)
     else:
-        proto = export.of_chain(model, exact)
+        proto = export.of_chain(model.layers, exact)
+    if model.metadata:
+        value = orjson.dumps(model.metadata.to_fields()).decode()
+        proto.metadata_props.add(key=_METADATA, value=value)
     data: bytes = proto.SerializeToString()
     return data

@@ -16,7 +16,7 @@ from sparse8.formats.onnx.external import UnreadableError, with_data
 from sparse8.formats.onnx.nodes import attribute, kind, label, operands
 from sparse8.formats.weights import Weights
 from sparse8.spec import values
-from sparse8.spec.parameters import Pair
+from sparse8.spec.parameters import QParams
 from sparse8.spec.values import Array
 
 _READABLE = ("float32", "float16", "float64", "int8", "uint8", "int16", "uint16", "int32", "int64")
@@ -145,7 +145,7 @@ class Constants:
             raise FormatError(f"{shown(name)} must have 1 or {array.size} scales and zero points")
         return np.asarray((array.astype(np.float64) - zero_points) * scales)
 
-    def pair(self, tensor: str, scale: str, zero_point: str) -> Pair:
+    def pair(self, tensor: str, scale: str, zero_point: str) -> QParams:
         """The pair of an 8-bit tensor. An absent scale is 1, and an absent zero point is 0."""
         scales = self.scales(scale) if scale else np.ones(1)
         zero_points = self.array(zero_point) if zero_point else np.zeros(1, np.uint8)

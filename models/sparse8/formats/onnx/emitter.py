@@ -10,8 +10,8 @@ from sparse8.errors import FormatError
 from sparse8.formats.onnx import formulas
 from sparse8.formats.onnx.nodes import unused_name
 from sparse8.spec.activations import ACTIVATIONS, NONE
-from sparse8.spec.calls import LayerCall
-from sparse8.spec.parameters import ONNX_RULE, Pair, zero_point_shift
+from sparse8.spec.call_resolution import LayerCall
+from sparse8.spec.parameters import ONNX_RULE, QParams, zero_point_shift
 from sparse8.spec.state import WEIGHT_OFFSET, LayerState
 from sparse8.spec.values import Array
 
@@ -84,8 +84,8 @@ class Emitter:
         if call.activation != NONE:
             y = self.activation(call.activation, y, f"{name}/{call.activation}")
         y = self._clip(name, y, state.output_min, state.output_max)
-        if call.output_pair:
-            pair = self._pair(f"{name}/output", call.output_pair, call.output_dtype)
+        if call.output_qparams:
+            pair = self._pair(f"{name}/output", call.output_qparams, call.output_dtype)
             self.node("QuantizeLinear", [y, *pair.values()], f"{name}/quantized")
         self.rename_last(output)
 
@@ -93,12 +93,12 @@ class Emitter:
         if name not in self._weights:
             self._weights[name] = self._weight(name, state)
         weight, is_float = self._weights[name], call.input_dtype is np.float32
-        if not call.input_pair:
+        if not call.input_qparams:
             rule = "onnx" if call.options == ONNX_RULE else None
             key = ("row" if call.by_row else None, rule) if self._exact else (None, "onnx")
             return self.formula(formulas.CHOOSING[key], name, {"x": x, **weight})
         dtype = np.uint8 if is_float else call.input_dtype
-        pair = self._pair(f"{name}/input", call.input_pair, dtype)
+        pair = self._pair(f"{name}/input", call.input_qparams, dtype)
         if is_float and not self._exact:
             x = self.node("QuantizeLinear", [x, *pair.values()], f"{name}/q")
         elif is_float:
@@ -116,7 +116,7 @@ class Emitter:
         }
         return {key: self.constant(f"{name}/{key}", array) for key, array in arrays.items()}
 
-    def _pair(self, prefix: str, pair: Pair, dtype: Any) -> dict[str, str]:
+    def _pair(self, prefix: str, pair: QParams, dtype: Any) -> dict[str, str]:
         zero_point = np.array(pair[1] - zero_point_shift(dtype), dtype)
         return {
             "scale": self.constant(f"{prefix}_scale", np.float32(pair[0])),

@@ -10,7 +10,7 @@ from sparse8.errors import FormatError, LimitError, shown
 from sparse8.formats.onnx.emitter import Emitter
 from sparse8.formats.onnx.nodes import STANDARD_DOMAINS, names_in, nested, standard_opset
 from sparse8.formats.onnx.standard_forms import not_standard, standardize
-from sparse8.spec.calls import resolve
+from sparse8.spec.call_resolution import resolve
 from sparse8.spec.network import DOMAIN, NetworkState
 from sparse8.spec.state import LayerState
 
@@ -40,7 +40,7 @@ def of_chain(states: Sequence[LayerState], exact: bool) -> ModelProto:
         output = "output" if index == len(states) - 1 else emitter.fresh(f"{index}/output")
         emitter.layer(str(index), state, call, x, output)
         x = output
-    if pair := states[-1].defaults.pair("output"):
+    if pair := states[-1].defaults.qparams("output"):
         helper.set_model_props(model, {OUTPUT_PAIR: orjson.dumps(pair).decode()})
     return model
 
@@ -63,7 +63,7 @@ def of_network(network: NetworkState, exact: bool) -> ModelProto:
             use = next(uses)
             state = network.layers[use.layer]
             call = use.call(state)
-            if not call.input_pair:
+            if not call.input_qparams:
                 call = use.call(state, dynamic=network.dynamic)
             emitter.layer(use.layer, state, call, use.input, use.output)
         elif not _is_standard(node, opset):

@@ -84,7 +84,7 @@ def extract(
 def _take(
     name: str, product: Product, graph: Graph, constants: Constants, dynamic: str
 ) -> tuple[LayerState, NodeProto]:
-    input_pair = product.takes()
+    input_qparams = product.takes()
     if product.inexact:
         raise FormatError(product.inexact)
     if product.choice.get("dynamic") not in (None, dynamic):
@@ -93,7 +93,7 @@ def _take(
     if product.reads_bytes and arriving not in _DATATYPES:
         raise FormatError(f"the type of its input is {arriving}; it must be int8 or uint8")
     tail = [product, *_exact_followers(product, graph)]
-    state = fold(tail, input_pair, keeps_range=False, unpruned_block=_UNPRUNED_BLOCK)
+    state = fold(tail, input_qparams, keeps_range=False, unpruned_block=_UNPRUNED_BLOCK)
 
     output = tail[-1].outputs[0]
     leaving = "FP32" if state.output_scale is None else _DATATYPES.get(constants.type_of(output))

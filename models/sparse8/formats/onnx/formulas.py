@@ -75,7 +75,7 @@ OF_FLOATS = *_TIMES_RECIPROCAL, line("q", "QuantizeLinear", "steps", 1.0, "zero"
 
 
 def _choosing(by_row: bool, as_onnx: bool) -> Formula:
-    """A product of the float `x`, under a pair that is chosen as docs/numerics.md says."""
+    """A product of the float `x`, quantized as docs/reference/numerics.md says."""
     over: dict[str, Any] = {"axes": (-1,) if by_row else (), "keepdims": 1}
     return (
         line("least", "ReduceMin", "x", **over),

@@ -105,7 +105,7 @@ class _Lowering:
         return replace(step, role="bias")
 
     def _quantized_bias(
-        self, step: Operator, x: list[str], bias: list[str], output_pair: list[str]
+        self, step: Operator, x: list[str], bias: list[str], output_qparams: list[str]
     ) -> Operator | None:
         """`x` and `bias` each name a tensor and its pair."""
         constants = self._constants
@@ -113,7 +113,7 @@ class _Lowering:
             return None
         step = replace(step, role="bias", inputs=x[:1], width=width)
         step.takes = partial(constants.pair, *x)
-        step.gives = partial(constants.pair, step.outputs[0], *output_pair)
+        step.gives = partial(constants.pair, step.outputs[0], *output_qparams)
         return replace(step, bias=partial(constants.real, *bias))
 
     def _clip_bounds(self, node: NodeProto) -> Bounds:

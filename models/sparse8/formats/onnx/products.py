@@ -95,7 +95,7 @@ class Products:
             return None
 
         layer = self._layer(node, x)
-        self._find_input_pair(layer)
+        self._find_input_qparams(layer)
         if bias:
             layer.bias = lambda: _times(constants.real(bias), attribute(node, "beta", "f", 1))
         axis = attribute(decoder, "axis", "i", 1)
@@ -106,7 +106,7 @@ class Products:
             found.inexact = f"it computes in {computed}, not float32"
         return found
 
-    def _find_input_pair(self, layer: Product) -> None:
+    def _find_input_qparams(self, layer: Product) -> None:
         """Floats that were only moved since they were dequantized still lie on that pair's grid."""
         constants, x = self._constants, layer.source
         for _ in range(_MOST_SELECTIONS):

@@ -47,7 +47,7 @@ def not_standard(node: NodeProto) -> FormatError:
 
 
 def _through_floats(
-    node: NodeProto, operator: str, starts: tuple[int, ...], output_pair: int, emitter: Emitter
+    node: NodeProto, operator: str, starts: tuple[int, ...], output_qparams: int, emitter: Emitter
 ) -> None:
     names, prefix = operands(node, len(node.input) + 9), node.output[0]
     inputs = names[:1] if operator == "Where" else []
@@ -62,6 +62,6 @@ def _through_floats(
         attributes.setdefault("axis", -1 if attribute(node, "opset", "i", 13) >= 13 else 1)
     result = emitter.node(operator, inputs, f"{prefix}/floats", **attributes)
     # An absent zero point has the type of the operands, which QuantizeLinear can't tell.
-    if not names[output_pair + 1]:
+    if not names[output_qparams + 1]:
         raise not_standard(node)
-    emitter.node("QuantizeLinear", [result, *names[output_pair : output_pair + 2]], prefix)
+    emitter.node("QuantizeLinear", [result, *names[output_qparams : output_qparams + 2]], prefix)

@@ -11,7 +11,8 @@ from sparse8.formats.contents import Contents, Entry, blaming, cannot_chain
 from sparse8.formats.limits import Limits
 from sparse8.formats.onnx import document, vetting
 from sparse8.formats.onnx.nodes import label
-from sparse8.formats.weights import pair_fields
+from sparse8.formats.weights import qparams_fields
+from sparse8.spec.metadata import Metadata
 from sparse8.spec.network import DOMAIN, LayerUse, NetworkState, names_read
 from sparse8.spec.state import LayerState
 
@@ -32,7 +33,7 @@ def graph_of(network: NetworkState) -> bytes:
 
 
 def network_of(
-    graph: memoryview, description: Any, layers: Sequence[Any], limits: Limits
+    graph: memoryview, description: Any, layers: Sequence[Any], metadata: Metadata, limits: Limits
 ) -> NetworkState:
     match description:
         case {"names": list(names), "dynamic": str(dynamic), "left_out": dict(left_out)} if all(
@@ -55,7 +56,7 @@ def network_of(
         size += states[name].weight_values.nbytes
         limits.check_layer(states[name], size)
     try:
-        return NetworkState(model, states, dynamic, left_out)
+        return NetworkState(model, states, dynamic, left_out, metadata)
     except StateError as error:
         raise FormatError(f"the network is not valid: {error}") from None
 
@@ -77,10 +78,12 @@ def _as_used(network: NetworkState, use: LayerUse) -> LayerState:
     """The layer, with what its node and its network say as its defaults."""
     state = network.layers[use.layer]
     call = use.call(state)
-    fields = pair_fields("input", call.input_pair) | pair_fields("output", call.output_pair)
+    fields = qparams_fields("input", call.input_qparams) | qparams_fields(
+        "output", call.output_qparams
+    )
     if "activation" in use.parameters:
         fields["activation"] = call.activation
-    if not call.input_pair:
+    if not call.input_qparams:
         fields["dynamic"] = "row" if network.dynamic == "row" else state.dynamic and "tensor"
     return state.replace(**fields)
 

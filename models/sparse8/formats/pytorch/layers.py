@@ -8,7 +8,7 @@ from sparse8.formats.contents import COMPRESS_HINT
 from sparse8.formats.pytorch.archive import Archive, Tensor
 from sparse8.formats.pytorch.modules import Module
 from sparse8.formats.pytorch.unpickle import Instance, Name
-from sparse8.formats.weights import Weights, pair_fields
+from sparse8.formats.weights import Weights, qparams_fields
 from sparse8.spec.activations import RELU
 from sparse8.spec.state import PYTORCH_FIELDS, LayerState
 from sparse8.spec.values import Array, single
@@ -21,7 +21,7 @@ class Layer:
     archive: Archive
     module: Module
     packed: tuple[Any, ...]
-    input_pair: tuple[Any, Any] | None
+    input_qparams: tuple[Any, Any] | None
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -44,12 +44,12 @@ class Layer:
                     f"{module.label} fuses an operator that sparse8 can't run; only ReLU is allowed"
                 )
             fields["activation"] = RELU
-        output = self._plain_fields(pair_fields("output", pair_of(module)))
+        output = self._plain_fields(qparams_fields("output", qparams_of(module)))
         if self._is_dynamic(output):
             return fields
         if self._may_hide_relu(output):
             fields["activation"] = RELU
-        return fields | output | self._plain_fields(pair_fields("input", self.input_pair))
+        return fields | output | self._plain_fields(qparams_fields("input", self.input_qparams))
 
     def _is_dynamic(self, output: dict[str, Any]) -> bool:
         """A dynamic module has an output pair too, left at (1.0, 0) and never used."""
@@ -102,6 +102,6 @@ class Layer:
         raise FormatError(f"{field} is {shown(value)}; it must be a tensor or a number")
 
 
-def pair_of(module: Module) -> tuple[Any, Any] | None:
+def qparams_of(module: Module) -> tuple[Any, Any] | None:
     scale, zero_point = module.attributes.get("scale"), module.attributes.get("zero_point")
     return None if scale is None or zero_point is None else (scale, zero_point)

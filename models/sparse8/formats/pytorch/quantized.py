@@ -10,7 +10,7 @@ from sparse8.errors import FormatError, shown
 from sparse8.formats.contents import Contents, Entry
 from sparse8.formats.pytorch import links
 from sparse8.formats.pytorch.archive import Archive
-from sparse8.formats.pytorch.layers import Layer, pair_of
+from sparse8.formats.pytorch.layers import Layer, qparams_of
 from sparse8.formats.pytorch.modules import Module
 from sparse8.spec.state import LayerState
 
@@ -34,7 +34,7 @@ class QuantizedModel:
         for name, position in self._positions.items():
             module = self._working[position]
             quantizer = self._quantizers.get(module)
-            pair = pair_of(quantizer) if quantizer else _fx_input_pair(self._by_path, module)
+            pair = qparams_of(quantizer) if quantizer else _fx_input_qparams(self._by_path, module)
             layer = Layer(self._archive, module, module.packed or (), pair)
             before = partial(self._decode_before, layer, position)
             entries[name] = Entry(layer.shape, layer.decode, before, unseen or _unseen(module))
@@ -86,7 +86,7 @@ def _unseen(module: Module) -> str | None:
         return "a state dict records no classes and no code" if module.tensor_names else None
     if module.packed and not module.is_torchs:
         return f"the code of {module.label} is not read"
-    if module.packed and ".dynamic." not in module.kind and not pair_of(module):
+    if module.packed and ".dynamic." not in module.kind and not qparams_of(module):
         return "a traced module keeps its output pairs in its code"
     return None
 
@@ -111,7 +111,7 @@ def _is_quantize(module: Module) -> bool:
     return shapes == {"scale": (1,), "zero_point": (1,)} and not module.packed
 
 
-def _fx_input_pair(by_path: Mapping[str, Module], module: Module) -> tuple[Any, Any] | None:
+def _fx_input_qparams(by_path: Mapping[str, Module], module: Module) -> tuple[Any, Any] | None:
     """FX graph mode has no Quantize module; it keeps the pair in the graph's root."""
     parts = module.path.split(".")
     for depth in range(len(parts)):

@@ -12,7 +12,7 @@ from sparse8.formats.qcir.codec import Document, Node
 from sparse8.formats.qcir.tensors import Tensor
 from sparse8.formats.weights import Weights
 from sparse8.spec import activations, values
-from sparse8.spec.parameters import Pair
+from sparse8.spec.parameters import QParams
 from sparse8.spec.values import Array
 
 PACKAGE = "qti.aisw"
@@ -37,7 +37,7 @@ def graph_of(document: Document, prefix: str) -> Graph:
         [str(index) for index, tensor in enumerate(document.tensors) if tensor.role == role]
         for role in ("write", "read")
     )
-    return Graph(steps, inputs, outputs, pairs_clip=False)
+    return Graph(steps, inputs, outputs, qparams_clip=False)
 
 
 def _step(node: Node, document: Document, prefix: str) -> Operator:
@@ -79,7 +79,7 @@ def _quantization(tensor: Tensor) -> tuple[Array, Array, int]:
     return scales, -np.array(encoding.offsets or [0], np.int64), encoding.axis
 
 
-def _pair(tensor: Tensor) -> Pair | None:
+def _pair(tensor: Tensor) -> QParams | None:
     if tensor.dtype == "float32":
         return None
     encoding = tensor.encoding

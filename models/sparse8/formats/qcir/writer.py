@@ -43,7 +43,7 @@ def document_of(states: Sequence[LayerState]) -> Document:
                 )
             add("Quantize" if takes else "Dequantize", f"{index}.input", state.in_features, takes)
         activation, is_last = ACTIVATIONS[state.activation or NONE], index == len(states) - 1
-        is_saturated = _is_bounded_by_its_pair(state)
+        is_saturated = _is_bounded_by_its_qparams(state)
         bounds = {} if is_saturated and activation.only_clips else _bounds(state, index)
         if is_saturated:
             bounds.pop("output", None)
@@ -70,9 +70,9 @@ def document_of(states: Sequence[LayerState]) -> Document:
     return Document("forward", nodes, tensors)
 
 
-def _is_bounded_by_its_pair(state: LayerState) -> bool:
+def _is_bounded_by_its_qparams(state: LayerState) -> bool:
     """Whether the last bounds are just the output pair's range, so that they need no nodes."""
-    if not (pair := state.defaults.pair("output")):
+    if not (pair := state.defaults.qparams("output")):
         return False
     last: tuple[Any, Any] = state.output_min, state.output_max
     if ACTIVATIONS[state.activation or NONE].only_clips:

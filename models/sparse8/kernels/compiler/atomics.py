@@ -5,7 +5,7 @@ from typing import Any
 from numba.core import types
 
 from sparse8.kernels.compiler.llvm import I64, Value
-from sparse8.kernels.compiler.primitive import Argument, Site, primitive
+from sparse8.kernels.compiler.primitive import Argument, Codegen, primitive
 
 
 def _word(*_: Any) -> Any:
@@ -13,31 +13,35 @@ def _word(*_: Any) -> Any:
 
 
 @primitive(_word)
-def peek(site: Site, word: Argument) -> Value:
-    return site.builder.load_atomic(word.value, "acquire", 8, typ=I64)
+def peek(codegen: Codegen, word: Argument) -> Value:
+    return codegen.builder.load_atomic(word.value, "acquire", 8, typ=I64)
 
 
 @primitive(_word)
-def fetch_add(site: Site, word: Argument, count: Argument) -> Value:
+def fetch_add(codegen: Codegen, word: Argument, count: Argument) -> Value:
     """Returns what the word was."""
-    return site.builder.atomic_rmw("add", word.value, site.cast(count, types.int64), "acq_rel")
+    return codegen.builder.atomic_rmw(
+        "add", word.value, codegen.cast(count, types.int64), "acq_rel"
+    )
 
 
 @primitive(_word)
-def exchange(site: Site, word: Argument, new: Argument) -> Value:
+def exchange(codegen: Codegen, word: Argument, new: Argument) -> Value:
     """Returns what the word was."""
-    return site.builder.atomic_rmw("xchg", word.value, site.cast(new, types.int64), "acq_rel")
+    return codegen.builder.atomic_rmw("xchg", word.value, codegen.cast(new, types.int64), "acq_rel")
 
 
 @primitive(lambda *_: types.boolean)
-def replace(site: Site, word: Argument, old: Argument, new: Argument) -> Value:
+def replace(codegen: Codegen, word: Argument, old: Argument, new: Argument) -> Value:
     """Whether the word was `old`. If so, it is now `new`."""
-    values = (site.cast(each, types.int64) for each in (old, new))
-    outcome = site.builder.cmpxchg(word.value, *values, "acq_rel", "acquire")
-    return site.builder.extract_value(outcome, 1)
+    values = (codegen.cast(each, types.int64) for each in (old, new))
+    outcome = codegen.builder.cmpxchg(word.value, *values, "acq_rel", "acquire")
+    return codegen.builder.extract_value(outcome, 1)
 
 
 @primitive(_word)
-def raise_to(site: Site, word: Argument, least: Argument) -> Value:
+def raise_to(codegen: Codegen, word: Argument, least: Argument) -> Value:
     """Make the word at least `least`. Returns what it was."""
-    return site.builder.atomic_rmw("max", word.value, site.cast(least, types.int64), "acq_rel")
+    return codegen.builder.atomic_rmw(
+        "max", word.value, codegen.cast(least, types.int64), "acq_rel"
+    )

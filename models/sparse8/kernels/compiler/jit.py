@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 from sparse8 import forks
 from sparse8.kernels import cpu
 from sparse8.kernels.compiler.cache import PREBUILT, KernelCache
-from sparse8.kernels.compiler.memory import numba_type
+from sparse8.kernels.compiler.pointers import numba_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

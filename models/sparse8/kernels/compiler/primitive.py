@@ -17,7 +17,7 @@ class Argument(NamedTuple):
     value: Value
 
 
-class Site(NamedTuple):
+class Codegen(NamedTuple):
     """Where a primitive is being expanded."""
 
     context: Any
@@ -34,7 +34,7 @@ class Site(NamedTuple):
 def primitive(
     result: Callable[..., Any], operator: Any = None, *overloads: tuple[Any, ...]
 ) -> Callable[[Primitive], Primitive]:
-    """Kernels call the decorated `emit(site, *arguments)` as `emit(*arguments)`.
+    """Kernels call the decorated `emit(codegen, *arguments)` as `emit(*arguments)`.
 
     `result` maps the arguments' types to the result's, or to None where they don't fit.
     With `operator`, it is that operator for each tuple of type classes in `overloads`.
@@ -51,8 +51,8 @@ def primitive(
             return result_type and result_type(*arguments)
 
         def lower(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-            site = Site(context, builder, signature.return_type)
-            value = emit(site, *map(Argument, signature.args, values))
+            codegen = Codegen(context, builder, signature.return_type)
+            value = emit(codegen, *map(Argument, signature.args, values))
             return context.get_dummy_value() if value is None else value
 
         members = {"key": name, "generic": generic, "prefer_literal": True}

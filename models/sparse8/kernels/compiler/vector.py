@@ -13,8 +13,8 @@ from numba.extending import models, register_model
 
 from sparse8.kernels.compiler import llvm
 from sparse8.kernels.compiler.llvm import I32, Builder, Value
-from sparse8.kernels.compiler.memory import Pointer, stack
-from sparse8.kernels.compiler.primitive import Argument, Site, like_first, nothing, primitive
+from sparse8.kernels.compiler.pointers import Pointer, stack
+from sparse8.kernels.compiler.primitive import Argument, Codegen, like_first, nothing, primitive
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -40,50 +40,52 @@ def _the_vector(*operands: Any) -> Vector:
     return next(operand for operand in operands if isinstance(operand, Vector))
 
 
-def _spread(site: Site, operand: Argument) -> Value:
+def _spread(codegen: Codegen, operand: Argument) -> Value:
     if isinstance(operand.type, Vector):
         return operand.value
-    return llvm.splat(site.builder, site.cast(operand, site.result.dtype), site.result.length)
+    return llvm.splat(
+        codegen.builder, codegen.cast(operand, codegen.result.dtype), codegen.result.length
+    )
 
 
 @primitive(lambda scalar, length: Vector(types.unliteral(scalar), length.literal_value))
-def broadcast(site: Site, scalar: Argument, length: Argument) -> Value:
-    return _spread(site, scalar)
+def broadcast(codegen: Codegen, scalar: Argument, length: Argument) -> Value:
+    return _spread(codegen, scalar)
 
 
 @primitive(lambda vector, _: Pointer(vector))
-def registers(site: Site, vector: Argument, count: Argument) -> Value:
+def registers(codegen: Codegen, vector: Argument, count: Argument) -> Value:
     """`count` copies of a vector, to index in constant loops. LLVM keeps them in registers."""
-    memory = stack(site, count.type.literal_value)
+    memory = stack(codegen, count.type.literal_value)
     for index in range(count.type.literal_value):
-        site.builder.store(vector.value, site.builder.gep(memory, [I32(index)]))
+        codegen.builder.store(vector.value, codegen.builder.gep(memory, [I32(index)]))
     return memory
 
 
 @primitive(_loaded)
-def load(site: Site, pointer: Argument, length: Argument) -> Value:
-    return llvm.read(site.builder, pointer.value, site.llvm_type(site.result))
+def load(codegen: Codegen, pointer: Argument, length: Argument) -> Value:
+    return llvm.read(codegen.builder, pointer.value, codegen.llvm_type(codegen.result))
 
 
 @primitive(nothing)
-def store(site: Site, pointer: Argument, vector: Argument) -> None:
-    llvm.write(site.builder, pointer.value, vector.value)
+def store(codegen: Codegen, pointer: Argument, vector: Argument) -> None:
+    llvm.write(codegen.builder, pointer.value, vector.value)
 
 
-def _partial(site: Site, vector: Vector, count: Argument) -> tuple[Value, Value, Value]:
+def _partial(codegen: Codegen, vector: Vector, count: Argument) -> tuple[Value, Value, Value]:
     """Whether `count` covers the vector; else a spare vector's address and the bytes to copy."""
-    builder, number = site.builder, site.cast(count, types.int64)
+    builder, number = codegen.builder, codegen.cast(count, types.int64)
     whole = builder.icmp_signed(">=", number, number.type(vector.length))
     with builder.goto_entry_block():
-        spare = builder.alloca(site.llvm_type(vector))
+        spare = builder.alloca(codegen.llvm_type(vector))
     return whole, spare, builder.mul(number, number.type(vector.dtype.bitwidth // 8))
 
 
 @primitive(_loaded)
-def load_first(site: Site, pointer: Argument, length: Argument, count: Argument) -> Value:
+def load_first(codegen: Codegen, pointer: Argument, length: Argument, count: Argument) -> Value:
     """Read at most `count` elements, and fill up with zeros."""
-    builder, vector_type = site.builder, site.llvm_type(site.result)
-    whole, spare, size = _partial(site, site.result, count)
+    builder, vector_type = codegen.builder, codegen.llvm_type(codegen.result)
+    whole, spare, size = _partial(codegen, codegen.result, count)
     result = cgutils.alloca_once(builder, vector_type)
     with builder.if_else(whole, likely=True) as (directly, by_copy):
         with directly:
@@ -96,10 +98,10 @@ def load_first(site: Site, pointer: Argument, length: Argument, count: Argument)
 
 
 @primitive(nothing)
-def store_first(site: Site, pointer: Argument, vector: Argument, count: Argument) -> None:
+def store_first(codegen: Codegen, pointer: Argument, vector: Argument, count: Argument) -> None:
     """Write at most `count` elements."""
-    builder = site.builder
-    whole, spare, size = _partial(site, vector.type, count)
+    builder = codegen.builder
+    whole, spare, size = _partial(codegen, vector.type, count)
     with builder.if_else(whole, likely=True) as (directly, by_copy):
         with directly:
             llvm.write(builder, pointer.value, vector.value)
@@ -109,14 +111,14 @@ def store_first(site: Site, pointer: Argument, vector: Argument, count: Argument
 
 
 @primitive(lambda vector, dtype: Vector(dtype.instance_type, vector.length))
-def convert(site: Site, vector: Argument, dtype: Argument) -> Value:
+def convert(codegen: Codegen, vector: Argument, dtype: Argument) -> Value:
     """Integers to float32, int32 to its low byte, or uint8 to int32."""
-    builder, source, target = site.builder, vector.type.dtype, site.result.dtype
+    builder, source, target = codegen.builder, vector.type.dtype, codegen.result.dtype
     if target == types.float32:
         instruction = builder.sitofp
     else:
         instruction = builder.trunc if target.bitwidth < source.bitwidth else builder.zext
-    return instruction(vector.value, site.llvm_type(site.result))
+    return instruction(vector.value, codegen.llvm_type(codegen.result))
 
 
 def _reinterpreted(vector: Vector, dtype: Any) -> Vector:
@@ -125,14 +127,14 @@ def _reinterpreted(vector: Vector, dtype: Any) -> Vector:
 
 
 @primitive(_reinterpreted)
-def reinterpret(site: Site, vector: Argument, dtype: Argument) -> Value:
-    return site.builder.bitcast(vector.value, site.llvm_type(site.result))
+def reinterpret(codegen: Codegen, vector: Argument, dtype: Argument) -> Value:
+    return codegen.builder.bitcast(vector.value, codegen.llvm_type(codegen.result))
 
 
 def _arithmetic(symbol: Any, for_integers: str, for_floats: str) -> None:
-    def emit(site: Site, left: Argument, right: Argument) -> Value:
-        name = for_floats if site.result.dtype == types.float32 else for_integers
-        return getattr(site.builder, name)(_spread(site, left), _spread(site, right))
+    def emit(codegen: Codegen, left: Argument, right: Argument) -> Value:
+        name = for_floats if codegen.result.dtype == types.float32 else for_integers
+        return getattr(codegen.builder, name)(_spread(codegen, left), _spread(codegen, right))
 
     overloads = (Vector, Vector), (Vector, types.Number), (types.Number, Vector)
     primitive(_the_vector, symbol, *overloads)(emit)
@@ -155,15 +157,15 @@ def _choose(builder: Builder, dtype: Any, comparison: str, first: Value, second:
 
 
 @primitive(like_first)
-def minimum(site: Site, left: Argument, right: Argument) -> Value:
+def minimum(codegen: Codegen, left: Argument, right: Argument) -> Value:
     """`right` where they tie or either is NaN."""
-    return _choose(site.builder, left.type.dtype, "<", left.value, _spread(site, right))
+    return _choose(codegen.builder, left.type.dtype, "<", left.value, _spread(codegen, right))
 
 
 @primitive(like_first)
-def maximum(site: Site, left: Argument, right: Argument) -> Value:
+def maximum(codegen: Codegen, left: Argument, right: Argument) -> Value:
     """`right` where they tie or either is NaN."""
-    return _choose(site.builder, left.type.dtype, ">", left.value, _spread(site, right))
+    return _choose(codegen.builder, left.type.dtype, ">", left.value, _spread(codegen, right))
 
 
 def _extreme(builder: Builder, vector: Argument, comparison: str) -> Value:
@@ -175,20 +177,20 @@ def _extreme(builder: Builder, vector: Argument, comparison: str) -> Value:
 
 
 @primitive(lambda vector: vector.dtype)
-def least(site: Site, vector: Argument) -> Value:
+def least(codegen: Codegen, vector: Argument) -> Value:
     """Of elements that hold no NaN."""
-    return _extreme(site.builder, vector, "<")
+    return _extreme(codegen.builder, vector, "<")
 
 
 @primitive(lambda vector: vector.dtype)
-def greatest(site: Site, vector: Argument) -> Value:
+def greatest(codegen: Codegen, vector: Argument) -> Value:
     """Of elements that hold no NaN."""
-    return _extreme(site.builder, vector, ">")
+    return _extreme(codegen.builder, vector, ">")
 
 
 @primitive(lambda _: types.boolean)
-def any_nan(site: Site, vector: Argument) -> Value:
-    builder = site.builder
+def any_nan(codegen: Codegen, vector: Argument) -> Value:
+    builder = codegen.builder
     mask = builder.fcmp_unordered("uno", vector.value, vector.value)
     bits = builder.bitcast(mask, ir.IntType(vector.type.length))
     return builder.icmp_unsigned("!=", bits, bits.type(0))

@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from sparse8.kernels.layouts import dense, gathered, shuffled
+from sparse8.kernels.layouts.base import Layout
 from sparse8.kernels.layouts.grouped import Grouped
-from sparse8.kernels.layouts.groups import Groups
-from sparse8.kernels.layouts.layout import Layout
+from sparse8.kernels.layouts.packing.weight_groups import Groups
 from sparse8.kernels.layouts.windowed import Windowed
 
 #: Picking single features pays only where at most this share of the groups' weights are not zero.

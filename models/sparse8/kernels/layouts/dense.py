@@ -8,16 +8,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Stage
-from sparse8.kernels.compiler.memory import Ints, Longs, Shorts, Struct, aligned_zeros
+from sparse8.kernels.compiler.pointers import Ints, Longs, Shorts, Struct, aligned_zeros
 from sparse8.kernels.compiler.vector import broadcast, load, registers, store
+from sparse8.kernels.constants import LANES, MAX_TILE, SATURATES, STREAMS, SUMS_PITCH
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.lanes import dot, dot_couple, zeros
-from sparse8.kernels.layouts.bands import merge_bands
-from sparse8.kernels.layouts.couples import couple, lone_corrections
-from sparse8.kernels.layouts.groups import Groups
-from sparse8.kernels.layouts.layout import Layout, Offer, with_reading
-from sparse8.kernels.records import LANES, MAX_TILE, SATURATES, STREAMS, SUMS_PITCH
-from sparse8.kernels.stages import panels, row_output
+from sparse8.kernels.cpu.simd import dot, dot_couple, zeros
+from sparse8.kernels.layouts.base import Layout, Offer, with_reading
+from sparse8.kernels.layouts.packing.channel_interleaving import merge_bands
+from sparse8.kernels.layouts.packing.int16_accumulation import couple, lone_corrections
+from sparse8.kernels.layouts.packing.weight_groups import Groups
+from sparse8.kernels.stages import input_panels, row_output
 from sparse8.spec.values import Array
 
 #: A step's group is stored in 16 bits.
@@ -63,7 +63,9 @@ class Dense(Layout):
             # Wider tiles read the weights less often.
             cycles = with_reading(_WIDTH * tile * dots * (1 + 0.2 / tile), weights.nbytes)
             multiply = MULTIPLIES[depth]
-            yield Offer(tile, panels.plain, multiply, row_output.finish, cycles, self._corrections)
+            yield Offer(
+                tile, input_panels.plain, multiply, row_output.finish, cycles, self._corrections
+            )
 
     def unpack(self, first: int, last: int) -> tuple[Array, Array, Array]:
         return self._bands.unpack(first, last)

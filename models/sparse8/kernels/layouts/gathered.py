@@ -12,15 +12,15 @@ from functools import cache
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
-from sparse8.kernels.compiler.memory import Bytes, Ints, Longs, Shorts, local
+from sparse8.kernels.compiler.pointers import Bytes, Ints, Longs, Shorts, local
 from sparse8.kernels.compiler.vector import broadcast, load, registers, store
+from sparse8.kernels.constants import LANES, SATURATES, STREAMS, STRIP, WIDE
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.lanes import dot_couple, dot_small, interleave, zeros
-from sparse8.kernels.layouts.bands import merge_bands
-from sparse8.kernels.layouts.couples import couple, small_corrections
-from sparse8.kernels.layouts.groups import Groups
-from sparse8.kernels.layouts.layout import Offer
-from sparse8.kernels.layouts.runs import (
+from sparse8.kernels.cpu.simd import dot_couple, dot_small, interleave, zeros
+from sparse8.kernels.layouts.base import Offer
+from sparse8.kernels.layouts.packing.channel_interleaving import merge_bands
+from sparse8.kernels.layouts.packing.int16_accumulation import couple, small_corrections
+from sparse8.kernels.layouts.packing.sliced_ellpack import (
     RUN_HEAD,
     RunLayout,
     RunsRecord,
@@ -29,8 +29,8 @@ from sparse8.kernels.layouts.runs import (
     cut_at_chunks,
     steps_of,
 )
-from sparse8.kernels.records import LANES, SATURATES, STREAMS, STRIP, WIDE
-from sparse8.kernels.stages import panel_output, panels, row_output
+from sparse8.kernels.layouts.packing.weight_groups import Groups
+from sparse8.kernels.stages import input_panels, panel_output, row_output
 from sparse8.spec.values import Array
 
 HEIGHTS = 1, 2, 4, 8
@@ -55,13 +55,17 @@ class Gathered(RunLayout):
         if height > 1:
             step = 3.5 + _TALL_REGISTERS * ISA.small_dot_cycles
             cycles = self._cycles(1, step, step)
-            stages = panels.by_feature[_STRIDE], _one_row, row_output.finish
+            stages = input_panels.by_feature[_STRIDE], _one_row, row_output.finish
             yield Offer(1, *stages, cycles, self._corrections, panel_rows=_STRIDE)
         for tile in _tiles(depth):
             interleaving = (3.5 if tile == _TILES[tile] else 2.5) * height / depth
             dots = height * (ISA.weight_cycles / 2 + tile / LANES * ISA.small_dot_cycles)
             cycles = self._cycles(tile, interleaving + dots, interleaving + 0.8 * dots)
-            stages = panels.by_feature[_TILES[tile]], _gathered(tile, depth), panel_output.finish
+            stages = (
+                input_panels.by_feature[_TILES[tile]],
+                _gathered(tile, depth),
+                panel_output.finish,
+            )
             yield Offer(tile, *stages, cycles, self._corrections, panel_rows=_TILES[tile])
 
     def _features(self, columns: Array) -> Array:

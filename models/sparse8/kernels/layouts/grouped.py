@@ -11,14 +11,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Stage
-from sparse8.kernels.compiler.memory import Bytes, Ints, local, retyped, settled
+from sparse8.kernels.compiler.pointers import Bytes, Ints, local, retyped, settled
 from sparse8.kernels.compiler.vector import broadcast, load, registers, store
+from sparse8.kernels.constants import (
+    GROUPED_STREAMS,
+    GROUPED_TILE,
+    LANES,
+    MAX_TILE,
+    SATURATES,
+    STRIP,
+)
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.lanes import dot, dot_couple, first_lanes, gather, spread, zeros
-from sparse8.kernels.layouts.bands import merge_bands
-from sparse8.kernels.layouts.groups import Groups
-from sparse8.kernels.layouts.layout import Offer
-from sparse8.kernels.layouts.runs import (
+from sparse8.kernels.cpu.simd import dot, dot_couple, first_lanes, gather, spread, zeros
+from sparse8.kernels.layouts.base import Offer
+from sparse8.kernels.layouts.packing.channel_interleaving import merge_bands
+from sparse8.kernels.layouts.packing.sliced_ellpack import (
     RUN_HEAD,
     RunLayout,
     RunsRecord,
@@ -27,8 +34,8 @@ from sparse8.kernels.layouts.runs import (
     column_at,
     steps_of,
 )
-from sparse8.kernels.records import GROUPED_STREAMS, GROUPED_TILE, LANES, MAX_TILE, SATURATES, STRIP
-from sparse8.kernels.stages import panel_output, panels, row_output
+from sparse8.kernels.layouts.packing.weight_groups import Groups
+from sparse8.kernels.stages import input_panels, panel_output, row_output
 from sparse8.spec.values import Array
 
 HEIGHTS = 1, 4
@@ -56,13 +63,18 @@ class Grouped(RunLayout):
             coupled = streams * self.height * (coupled_dots - shared_loads)
             cycles = self._cycles(tile, step, coupled) * (_OVERFILLED if tile > GROUPED_TILE else 1)
             yield Offer(
-                tile, panels.by_group, multiply, panel_output.finish, cycles, self._corrections
+                tile,
+                input_panels.by_group,
+                multiply,
+                panel_output.finish,
+                cycles,
+                self._corrections,
             )
         lines = streams * self.height
         step = streams * _GATHER_CYCLES + lines / LANES * (ISA.weight_cycles + ISA.dot_cycles)
         cycles = self._cycles(4 * LANES // self.height, step, step)
         one_row = _ONE_ROW[self.height]
-        yield Offer(1, panels.repeated, one_row, row_output.finish, cycles, panel_rows=LANES)
+        yield Offer(1, input_panels.repeated, one_row, row_output.finish, cycles, panel_rows=LANES)
 
     def _features(self, columns: Array) -> Array:
         return np.asarray(columns // LANES + np.arange(4))

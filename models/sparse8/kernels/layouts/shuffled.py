@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
-from sparse8.kernels.compiler.memory import (
+from sparse8.kernels.compiler.pointers import (
     Bytes,
     Ints,
     Longs,
@@ -23,13 +23,13 @@ from sparse8.kernels.compiler.memory import (
     local,
 )
 from sparse8.kernels.compiler.vector import load, registers, store
+from sparse8.kernels.constants import LANES, MAX_TILE, SATURATES, SUMS_PITCH, WIDE
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.lanes import dot_small, nibbles, pick_bytes, zeros
-from sparse8.kernels.layouts.couples import MOST_LOAD, small_corrections
-from sparse8.kernels.layouts.groups import Groups, nonzero_weights
-from sparse8.kernels.layouts.layout import Layout, Offer, with_reading
-from sparse8.kernels.records import LANES, MAX_TILE, SATURATES, SUMS_PITCH, WIDE
-from sparse8.kernels.stages import panels, row_output
+from sparse8.kernels.cpu.simd import dot_small, nibbles, pick_bytes, zeros
+from sparse8.kernels.layouts.base import Layout, Offer, with_reading
+from sparse8.kernels.layouts.packing.int16_accumulation import MOST_LOAD, small_corrections
+from sparse8.kernels.layouts.packing.weight_groups import Groups, nonzero_weights
+from sparse8.kernels.stages import input_panels, row_output
 from sparse8.spec.values import Array
 
 #: A window's start is stored in 16 bits.
@@ -66,7 +66,9 @@ class Shuffled(Layout):
             cycles = len(self._weights) * tile * row * (1 + 0.1 / tile)
             cycles = with_reading(cycles, self.nbytes)
             multiply = _MULTIPLIES[depth]
-            yield Offer(tile, panels.plain, multiply, row_output.finish, cycles, self._corrections)
+            yield Offer(
+                tile, input_panels.plain, multiply, row_output.finish, cycles, self._corrections
+            )
 
     def unpack(self, first: int, last: int) -> tuple[Array, Array, Array]:
         bands = self._starts[first // LANES : last // LANES + 1]

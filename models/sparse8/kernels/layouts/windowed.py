@@ -18,7 +18,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Stage
-from sparse8.kernels.compiler.memory import (
+from sparse8.kernels.compiler.pointers import (
     Bytes,
     Ints,
     Longs,
@@ -26,18 +26,13 @@ from sparse8.kernels.compiler.memory import (
     local,
 )
 from sparse8.kernels.compiler.vector import convert, load, registers, store
+from sparse8.kernels.constants import LANES, STREAMS, STRIP, SUMS_PITCH
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.lanes import dot, pick, zeros
-from sparse8.kernels.layouts.bands import UNROLL, WINDOW_STEPS, merge_bands
-from sparse8.kernels.layouts.groups import Groups
-from sparse8.kernels.layouts.layout import Layout, Offer, with_reading
-from sparse8.kernels.records import (
-    LANES,
-    STREAMS,
-    STRIP,
-    SUMS_PITCH,
-)
-from sparse8.kernels.stages import panels, row_output
+from sparse8.kernels.cpu.simd import dot, pick, zeros
+from sparse8.kernels.layouts.base import Layout, Offer, with_reading
+from sparse8.kernels.layouts.packing.channel_interleaving import UNROLL, WINDOW_STEPS, merge_bands
+from sparse8.kernels.layouts.packing.weight_groups import Groups
+from sparse8.kernels.stages import input_panels, row_output
 from sparse8.spec.values import Array
 
 #: For each sum that a sorted layout puts back in its place.
@@ -71,7 +66,7 @@ class Windowed(Layout):
             step = 2 * ISA.weight_cycles + tile * (ISA.pick_cycles + ISA.dot_cycles)
             cycles = with_reading(len(weights) * step, weights.nbytes)
             cycles += tile * _UNSORTING_CYCLES * self._order.size
-            yield Offer(tile, panels.plain, multiply, row_output.finish, cycles)
+            yield Offer(tile, input_panels.plain, multiply, row_output.finish, cycles)
 
     def unpack(self, first: int, last: int) -> tuple[Array, Array, Array]:
         channels, features, weights = self._bands.unpack(first, last)

@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sparse8.kernels.compiler.fused import multiply_add
+from sparse8.kernels.compiler.inexact_math import multiply_add
 from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
-from sparse8.kernels.compiler.memory import (
+from sparse8.kernels.compiler.pointers import (
     Bytes,
     Float32,
     Floats,
@@ -34,8 +34,8 @@ from sparse8.kernels.compiler.vector import (
     reinterpret,
     store,
 )
-from sparse8.kernels.cpu.lanes import transpose, zeros
-from sparse8.kernels.records import LANES, OK, OUTPUT_NOT_FINITE
+from sparse8.kernels.constants import LANES, OK, OUTPUT_NOT_FINITE
+from sparse8.kernels.cpu.simd import transpose, zeros
 
 #: Queries in a tile. With six rows of two registers, the sums fill twelve of AVX2's sixteen.
 TILE = 2 * LANES

@@ -5,10 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from sparse8.kernels.compiler.memory import CACHE_LINE
+from sparse8.kernels.compiler.pointers import CACHE_LINE
 from sparse8.kernels.operators import attention
 from sparse8.kernels.operators.attention import MAX_BIASES, SPARE_ROWS, TILE, AttentionJob
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels.threads import THREAD_POOL
 from sparse8.spec.values import Array
 
 #: An array's shape and strides.
@@ -63,13 +63,17 @@ class Heads:
 
         It is a view in which each query's heads lie together, as the next layer wants them.
         """
-        threads = TEAM.gather(self.seconds, self._count)
+        threads = THREAD_POOL.threads_for(self.seconds, self._count)
         job, out = self._template.copy(), np.empty(self._out_shape, np.float32)
         scratch = np.empty(threads * self._scratch_bytes + CACHE_LINE, np.uint8)
         describe = attention.describe_attention.call
         first_bias, second_bias = (*biases, queries, queries)[:MAX_BIASES]
         describe(job, scale, queries, keys, values, kept, first_bias, second_bias, out, scratch)
-        return None if TEAM.share(attention.attend, job, threads) else out.transpose(0, 2, 1, 3)
+        return (
+            None
+            if THREAD_POOL.run_parallel(attention.attend, job, threads)
+            else out.transpose(0, 2, 1, 3)
+        )
 
 
 @lru_cache(maxsize=256)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from sparse8.kernels.compiler.fused import multiply_add, total
+from sparse8.kernels.compiler.inexact_math import multiply_add, total
 from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
-from sparse8.kernels.compiler.memory import Float32, Floats, Longs, Struct, claim, retyped
+from sparse8.kernels.compiler.pointers import Float32, Floats, Longs, Struct, claim, retyped
 from sparse8.kernels.compiler.vector import broadcast, load, store
-from sparse8.kernels.records import WIDE
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels.constants import WIDE
+from sparse8.kernels.threads import THREAD_POOL
 from sparse8.spec.values import Array
 
 _SET_BY_EACH_CALL = "claimed", "rows", "x", "residual", "sums", "out"
@@ -120,4 +120,6 @@ class LayerNorm:
         """All are contiguous float32 of one size. With no residual, two of them are not used."""
         job = self._template.copy()
         self._describe(job, x.size // self.width, x, residual, sums, out)
-        TEAM.share(normalize_rows, job, TEAM.gather(x.size * _SECONDS_A_VALUE))
+        THREAD_POOL.run_parallel(
+            normalize_rows, job, THREAD_POOL.threads_for(x.size * _SECONDS_A_VALUE)
+        )

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Kernel, Stage
-from sparse8.kernels.compiler.memory import Bytes, Float32, Floats, Struct, claim, retyped
+from sparse8.kernels.compiler.pointers import Bytes, Float32, Floats, Struct, claim, retyped
 from sparse8.kernels.compiler.vector import any_nan, broadcast, convert, load_first, store_first
-from sparse8.kernels.records import INPUT_NOT_FINITE, OK, WIDE
+from sparse8.kernels.constants import INPUT_NOT_FINITE, OK, WIDE
 from sparse8.kernels.stages.activations import CODES, activate
 from sparse8.kernels.stages.rounding import to_bytes
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels.threads import THREAD_POOL
 from sparse8.spec.values import Array
 
 _SET_BY_EACH_CALL = "claimed", "count", "x", "out"
@@ -113,5 +113,7 @@ class Pointwise:
         """`x` is contiguous, in rows as long as the bias. None if a value is not finite."""
         job, out = self._template.copy(), np.empty(x.shape, self.dtype)
         self._describe(job, x.size, x, out)
-        failed = TEAM.share(map_values, job, TEAM.gather(x.size * _SECONDS_A_VALUE))
+        failed = THREAD_POOL.run_parallel(
+            map_values, job, THREAD_POOL.threads_for(x.size * _SECONDS_A_VALUE)
+        )
         return None if failed else out

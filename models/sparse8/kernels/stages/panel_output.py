@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Stage, inlined
-from sparse8.kernels.compiler.memory import Bytes, Floats, Ints, invoke, local, retyped
+from sparse8.kernels.compiler.pointers import Bytes, Floats, Ints, invoke, local, retyped
 from sparse8.kernels.compiler.vector import (
     convert,
     load,
@@ -14,21 +14,12 @@ from sparse8.kernels.compiler.vector import (
     store,
     store_first,
 )
-from sparse8.kernels.cpu.lanes import low_bytes, transpose, zeros
-from sparse8.kernels.records import (
-    FP32,
-    INT8,
-    LANES,
-    OK,
-    STRIP,
-    SUMS_PITCH,
-    WIDE,
-    LayerRecord,
-    RowQuantization,
-)
+from sparse8.kernels.constants import FP32, INT8, LANES, OK, STRIP, SUMS_PITCH, WIDE
+from sparse8.kernels.cpu.simd import low_bytes, transpose, zeros
 from sparse8.kernels.stages.activations import NONE, RELU, activate
 from sparse8.kernels.stages.rounding import clipped_steps
 from sparse8.kernels.stages.row_output import cannot_overflow, channel_terms, requantizes
+from sparse8.kernels.structs import LayerRecord, RowQuantization
 
 #: Rows that are transposed at once: few enough to stay in the first-level cache.
 _TURNED_ROWS = LANES

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Kernel
-from sparse8.kernels.compiler.memory import Bytes, Floats
+from sparse8.kernels.compiler.pointers import Bytes, Floats
 from sparse8.kernels.compiler.vector import (
     any_nan,
     broadcast,
@@ -18,7 +18,7 @@ from sparse8.kernels.compiler.vector import (
     minimum,
     store_first,
 )
-from sparse8.kernels.records import INPUT_NOT_FINITE, OK, WIDE
+from sparse8.kernels.constants import INPUT_NOT_FINITE, OK, WIDE
 from sparse8.kernels.stages.rounding import to_bytes
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sparse8.kernels.compiler.jit import Stage, inlined
-from sparse8.kernels.compiler.memory import Bytes, Float32, Floats, Ints, local, retyped
+from sparse8.kernels.compiler.pointers import Bytes, Float32, Floats, Ints, local, retyped
 from sparse8.kernels.compiler.vector import (
     any_nan,
     broadcast,
@@ -16,7 +16,7 @@ from sparse8.kernels.compiler.vector import (
     store,
     store_first,
 )
-from sparse8.kernels.records import (
+from sparse8.kernels.constants import (
     FP32,
     INT8,
     INT32,
@@ -25,11 +25,10 @@ from sparse8.kernels.records import (
     STRIP,
     SUMS_PITCH,
     WIDE,
-    LayerRecord,
-    RowQuantization,
 )
 from sparse8.kernels.stages.activations import activate, only_clips
 from sparse8.kernels.stages.rounding import to_bytes
+from sparse8.kernels.structs import LayerRecord, RowQuantization
 from sparse8.spec.values import LARGEST_FLOAT
 
 

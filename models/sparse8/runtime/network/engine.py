@@ -12,8 +12,8 @@ import numpy as np
 
 from sparse8 import formats
 from sparse8.errors import ParameterError, StateError, TensorError, shown
-from sparse8.kernels.threads import TEAM
-from sparse8.runtime.frozen import Frozen
+from sparse8.kernels.threads import THREAD_POOL
+from sparse8.runtime.immutable import Immutable
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.network.dataflow import Dataflow
 from sparse8.runtime.network.inputs import InputRules
@@ -61,7 +61,7 @@ class _Program(NamedTuple):
     fresh: set[str]
 
 
-class Network(Frozen):
+class Network(Immutable):
     """An ONNX graph whose int8 linear layers run on our kernels. Threads may share one."""
 
     __module__ = "sparse8"  # the name that pickles keep
@@ -73,6 +73,7 @@ class Network(Frozen):
             values.integer(max_call_bytes, "max_call_bytes", 1, 2**62, ParameterError)
         self.inputs, self.outputs = state.inputs, state.outputs
         self.dynamic, self.left_out = state.dynamic, MappingProxyType(state.left_out)
+        self.metadata, self.card = state.metadata, MappingProxyType(state.metadata.card)
         self.max_call_bytes = max_call_bytes
         self._flow = Dataflow(state, max_call_bytes or math.inf)
         survey(self._flow, state)
@@ -93,7 +94,7 @@ class Network(Frozen):
             + sum(stretch.nbytes for stretch in stretches)
         )
         layer_steps = [step for step in steps if isinstance(step, Layers)]
-        self._chooses_pairs = any(step.chooses_pairs for step in layer_steps)
+        self._is_dynamic = any(step.is_dynamic for step in layer_steps)
         self._seconds_a_row = _WHOLE_OVER_LAYERS * sum(step.seconds_a_row for step in layer_steps)
         self._seconds_a_call = _SECONDS_A_STEP * len(steps)
         self._first_features = self.layers[state.uses[0].layer].in_features
@@ -122,7 +123,7 @@ class Network(Frozen):
         names = self._output_names if outputs is None else self._chosen_outputs(outputs)
         if dynamic is not None:
             values.choice(dynamic, "dynamic", DYNAMIC_MODES, ParameterError)
-            if not self._chooses_pairs:
+            if not self._is_dynamic:
                 raise ParameterError(
                     f"dynamic is {shown(dynamic)}, which has no effect: no layer of this network "
                     "chooses its input pair"
@@ -184,7 +185,9 @@ class Network(Frozen):
 
     def to_state(self) -> NetworkState:
         layers = {name: LayerState.parse(layer.to_state()) for name, layer in self.layers.items()}
-        return NetworkState(self._flow.to_model(), layers, self.dynamic, self.left_out)
+        return NetworkState(
+            self._flow.to_model(), layers, self.dynamic, self.left_out, self.metadata
+        )
 
     def to_safetensors(self) -> bytes:
         """For the client, which does not import the library."""
@@ -216,7 +219,7 @@ def _run(
     """Yields each step once it has run."""
     dynamic, is_limited = plan.dynamic, allowance.is_limited
     allowance.start()
-    TEAM.gather(plan.cost)  # no one step of a small model is worth waking threads for
+    THREAD_POOL.threads_for(plan.cost)  # no one step of a small model is worth waking threads for
     try:
         for step, finished in program.steps:
             step.run(tensors, dynamic, allowance)

@@ -10,7 +10,7 @@ from sparse8.kernels.operators import attention
 from sparse8.kernels.operators.heads import heads_of
 from sparse8.kernels.operators.layer_norm import LayerNorm
 from sparse8.kernels.operators.pointwise import Pointwise
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels.threads import THREAD_POOL
 from sparse8.runtime.network.dataflow import Dataflow
 from sparse8.runtime.network.limits import OPTIMISM, Allowance
 from sparse8.runtime.network.nodes import Node
@@ -155,6 +155,6 @@ class Attention(Fused):
         if heads is None:
             return None
         if allowance.is_limited:
-            allowance.require(heads.nbytes, heads.seconds / TEAM.count / OPTIMISM)
+            allowance.require(heads.nbytes, heads.seconds / THREAD_POOL.count / OPTIMISM)
         out = heads.attend(scale, queries, keys, values, kept, biases)
         return out if out is None or rank == 4 else out[(0,) * (4 - rank)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from sparse8.errors import TensorError, shown
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels.threads import THREAD_POOL
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.network.limits import OPTIMISM, Allowance
 from sparse8.runtime.network.steps.step import Step, Tensors
@@ -28,7 +28,7 @@ class Layers(Step):
         self.layers = [packed[use.layer] for use in uses]
         self._plans = {mode: [_plan(use, state, mode) for use in uses] for mode in DYNAMIC_MODES}
         calls = [plan.call for plan in self._plans[state.dynamic]]
-        self.chooses_pairs = any(call.input_pair is None for call in calls)
+        self.is_dynamic = any(call.input_qparams is None for call in calls)
         self._in_features = self.layers[0].in_features
         self._row_bytes = self._in_features + sum(
             layer.out_features * np.dtype(call.output_dtype).itemsize
@@ -41,7 +41,7 @@ class Layers(Step):
         if allowance.is_limited:
             rows = x.size // self._in_features
             allowance.require(
-                rows * self._row_bytes, rows * self.seconds_a_row / TEAM.count / OPTIMISM
+                rows * self._row_bytes, rows * self.seconds_a_row / THREAD_POOL.count / OPTIMISM
             )
         try:
             outputs = SparseLinear.execute_together(x, self.layers, self._plans[dynamic])
@@ -53,4 +53,4 @@ class Layers(Step):
 def _plan(use: LayerUse, state: NetworkState, dynamic: str) -> LayerPlan:
     layer = state.layers[use.layer]
     call = use.call(layer)
-    return LayerPlan.of(call if call.input_pair else use.call(layer, dynamic=dynamic))
+    return LayerPlan.of(call if call.input_qparams else use.call(layer, dynamic=dynamic))

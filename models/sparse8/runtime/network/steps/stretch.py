@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sparse8.kernels.threads import TEAM
+from sparse8.kernels.threads import THREAD_POOL
 from sparse8.runtime.network.dataflow import Dataflow
 from sparse8.runtime.network.limits import Allowance
 from sparse8.runtime.network.nodes import Node
@@ -44,7 +44,7 @@ class Stretch(Step):
 
     def session(self) -> Session:
         """Loaded on first use, and again after the thread count changes."""
-        session, threads = self._session, TEAM.count if self._uses_threads else 1
+        session, threads = self._session, THREAD_POOL.count if self._uses_threads else 1
         if session is None or session.threads != threads:
             session = self._flow.session(self._nodes, self.reads, self.writes, threads)
             self._session = session
@@ -52,6 +52,6 @@ class Stretch(Step):
 
     def run(self, tensors: Tensors, dynamic: str, allowance: Allowance) -> None:
         if self._uses_threads:
-            TEAM.dismiss()
+            THREAD_POOL.stop_spinning()
         outputs = self.session().run({name: tensors[name] for name in self.reads}, allowance)
         tensors.update(zip(self.writes, outputs, strict=True))

@@ -1,0 +1,102 @@
+"""How much an error in each layer's output matters to the scores.
+
+With g the gradient of a random probe of the scores at a row's product, and x the row's input, a
+change D to the weights costs about the sum over rows of (g' D x)^2. That is taken to be
+
+    total * trace(G D A D')
+
+where G and A are the weighted mean outer products of g, at unit length, and of x (as in K-FAC).
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from sparse8.compression.calibration.objective import Objective
+from sparse8.compression.calibration.samples import without_padding
+from sparse8.compression.float_graph.graph import Layers
+from sparse8.compression.float_graph.program import Program, Site, Tensors, as_rows
+from sparse8.spec.values import SMALLEST_NORMAL, Array
+
+#: A wider layer keeps only the diagonal of G, so that all of them together stay small.
+_WIDEST_IN_FULL = 1024
+#: What the samples don't use may matter later: a share of the mean size, and less correlation.
+_CHANNEL_FLOOR, _MOST_TRUST = 0.02, 0.9
+#: Roughly the share of a layer's error that is alike in all of a sample's rows.
+_SHARED_ERROR = 0.2
+
+
+@dataclass(eq=False)
+class Sensitivity:
+    #: G, or its diagonal.
+    outputs: Array
+    total: float = 0.0
+    #: The same as `total`, with each sample's gradients summed before they are squared.
+    together: float = 0.0
+    #: For each batch, how much each row counts. Padding has no gradient, so it counts for nothing.
+    row_weights: list[Array] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return sum(int(np.count_nonzero(each)) for each in self.row_weights)
+
+    @property
+    def worth(self) -> float:
+        """What an error costs. The part that a sample's rows share adds up."""
+        return self.total + _SHARED_ERROR * max(0, self.together - self.total)
+
+    def channels(self, kept: Array | None = None) -> tuple[Array, Array | None]:
+        """G as the size of each channel, and their correlations. Both are drawn to the mean."""
+        matrix = self.outputs
+        if kept is not None:
+            matrix = matrix[np.ix_(kept, kept)] if matrix.ndim == 2 else matrix[kept]
+        every = self.outputs.diagonal() if matrix.ndim == 2 else self.outputs
+        trace = float(every.sum()) + SMALLEST_NORMAL
+        own = matrix.diagonal() if matrix.ndim == 2 else matrix
+        sizes = np.sqrt(own / trace + _CHANNEL_FLOOR / len(every))
+        if matrix.ndim == 1:
+            return sizes, None
+        trust = _MOST_TRUST * self.rows / (self.rows + len(every))
+        correlations = matrix * (trust / trace) / np.outer(sizes, sizes)
+        np.fill_diagonal(correlations, 1)
+        return sizes, correlations
+
+
+def measure(
+    program: Program,
+    layers: Layers,
+    objective: Objective,
+    batches: Sequence[Tensors],
+    on_batch: Callable[[], None],
+) -> dict[str, Sensitivity]:
+    found = {}
+    for name, layer in layers.items():
+        width = layer.out_features
+        found[name] = Sensitivity(np.zeros((width,) * (1 + (width <= _WIDEST_IN_FULL)), np.float32))
+    random = np.random.default_rng(0)
+    for batch in batches:
+        tape = program.record(layers, batch)
+        for name, site in program.sites.items():
+            found[name].row_weights.append(np.zeros(tape[site.input].shape[:-1], np.float32))
+        add = partial(_add, found, batch, 1 / len(batches))
+        program.backward(layers, tape, objective.probes(tape, batch, random), add)
+        on_batch()
+    return found
+
+
+def _add(
+    found: dict[str, Sensitivity], batch: Tensors, share: float, site: Site, gradient: Array
+) -> None:
+    into, gradient = found[site.name], without_padding(gradient, batch)
+    squares = np.asarray(np.vecdot(gradient, gradient))
+    if not np.isfinite(total := float(squares.sum())):
+        return
+    into.total += share * total
+    summed = gradient.sum(axis=1) if gradient.ndim == 3 else gradient
+    into.together += share * float(np.vdot(summed, summed))
+    # A few rows have most of the gradient. By its square they would be all that the fit sees.
+    into.row_weights[-1] = weights = np.sqrt(squares)
+    rows = as_rows(gradient * np.sqrt(weights / (squares + SMALLEST_NORMAL))[..., None])
+    into.outputs += rows.T @ rows if into.outputs.ndim == 2 else np.einsum("rc,rc->c", rows, rows)

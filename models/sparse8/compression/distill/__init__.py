@@ -1,0 +1,1 @@
+"""Knowledge distillation: training the pruned model to imitate the float one."""

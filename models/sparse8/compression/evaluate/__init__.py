@@ -1,0 +1,1 @@
+"""How close to the float model a result is, and how fast."""

@@ -1,0 +1,1 @@
+"""Which weights to remove, and the refit of those that remain."""

@@ -1,0 +1,1 @@
+"""The steps of weight packing that several layouts share."""
