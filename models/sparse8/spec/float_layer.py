@@ -1,7 +1,7 @@
 """The float side: layers as they were trained, and sample inputs for them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,20 @@ class FloatLayer:
     @property
     def in_features(self) -> int:
         return int(self.weight.shape[1])
+
+    def followed_by(self, gain: Array, shift: Array, name: str | None = None) -> "FloatLayer":
+        """The layer that gives `(x @ weight.T + bias) * gain + shift`. `name` is a batch norm's."""
+        bias = shift if self.bias is None else self.bias * gain + shift
+        return self._folded(self.weight * gain[:, None].astype(np.float32), bias, name)
+
+    def preceded_by(self, gain: Array, shift: Array, name: str | None = None) -> "FloatLayer":
+        """The layer that gives, from `x`, what this one gives from `x * gain + shift`."""
+        bias = self.weight @ shift + (0 if self.bias is None else self.bias)
+        return self._folded(self.weight * gain.astype(np.float32), bias, name)
+
+    def _folded(self, weight: Array, bias: Array, name: str | None) -> "FloatLayer":
+        folded = (*self.folded, name) if name else self.folded
+        return replace(self, weight=weight, bias=bias.astype(np.float32), folded=folded)
 
     def product(self, x: Array) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
