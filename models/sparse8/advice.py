@@ -1,57 +1,65 @@
-"""Advice in the caller's own terms: how it spells an option, and how it hears a warning."""
+"""Warnings, and the way that messages mention the caller's options."""
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
 
-Caller = Literal["python", "http", "command"]
+from sparse8.errors import Message
+from sparse8.errors import option as option
 
 # A context manager that decorates one of our functions puts a frame of `contextlib` among ours.
 _OURS = "sparse8", "contextlib"
-_caller: ContextVar[Caller] = ContextVar("caller", default="python")
-_heard: ContextVar[list[str] | None] = ContextVar("heard", default=None)
 
 
-class Sparse8Warning(UserWarning):
-    """The result may not be what was meant, and the input can't settle it."""
+class Sparse8Warning(Message, UserWarning):
+    """Something to know about a result that is right all the same."""
+
+
+def _raise_python_warning(warning: Sparse8Warning) -> None:
+    warnings.warn(warning, stacklevel=_depth_in_package())
+
+
+# Unlike `warnings.catch_warnings`, this is safe with threads.
+_handler: ContextVar[Callable[[Sparse8Warning], None]] = ContextVar(
+    "handler", default=_raise_python_warning
+)
+
+
+def warn(template: str) -> None:
+    _handler.get()(Sparse8Warning(template))
+
+
+def plain(template: str) -> str:
+    """Text made with `option`, as Python's callers read it."""
+    return str(Message(template))
 
 
 @contextmanager
-def advising(caller: Caller) -> Iterator[list[str]]:
-    """Within this, messages spell options as `caller` does, and warnings go to the list."""
-    heard: list[str] = []
-    caller_token, heard_token = _caller.set(caller), _heard.set(heard)
+def handling_warnings(handler: Callable[[Sparse8Warning], None]) -> Iterator[None]:
+    """Within this, each warning goes to `handler` as it arises."""
+    token = _handler.set(handler)
     try:
-        yield heard
+        yield
     finally:
-        _caller.reset(caller_token)
-        _heard.reset(heard_token)
+        _handler.reset(token)
 
 
-def option(name: str) -> str:
-    """`max_error`, or `--max-error` on the command line."""
-    return f"--{name.replace('_', '-')}" if _caller.get() == "command" else name
+@contextmanager
+def recorded_warnings(quiet: bool = False) -> Iterator[list[str]]:
+    """The text of each distinct warning. Unless `quiet`, it is also raised as usual."""
+    texts: list[str] = []
+    outer = _handler.get()
 
+    def record(warning: Sparse8Warning) -> None:
+        if str(warning) not in texts:
+            texts.append(str(warning))
+            if not quiet:
+                outer(warning)
 
-def layer_option(pick: str) -> str:
-    """How the caller picks a layer."""
-    spellings = {
-        "python": f'layers=["{pick}", ...]',
-        "http": f"layer={pick}",
-        "command": f"--layer {pick}",
-    }
-    return spellings[_caller.get()]
-
-
-def warn(message: str) -> None:
-    heard = _heard.get()
-    if heard is None:
-        warnings.warn(message, Sparse8Warning, stacklevel=_depth_in_package())
-    elif message not in heard:
-        heard.append(message)
+    with handling_warnings(record):
+        yield texts
 
 
 def _depth_in_package() -> int:

@@ -3,15 +3,14 @@
 import io
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, wraps
 from importlib import import_module
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from sparse8_cli import bench, compress, files, remote
+from sparse8_cli.commands import bench, compress, convert, inspect, manage
 from sparse8_cli.terminal import printable, warn
-from sparse8_cli.wording import explain
 
 Command = Callable[..., object]
 
@@ -26,28 +25,36 @@ def _new_app() -> typer.Typer:
     )
 
 
-def _advised(command: Command) -> Command:
-    """Have the library name flags in its messages, and print its warnings after the result."""
+def _reporting(command: Command) -> Command:
+    """Print the command's warnings as they arise, and name its flags in those and in errors."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        from sparse8.formats import advising
+        from sparse8.advice import handling_warnings
+        from sparse8.errors import Sparse8Error
+        from sparse8_cli.terminal.messages import explain
 
-        with advising("command") as warnings:
-            command(**arguments)
-        for warning in warnings:
-            warn(warning)
+        warn_once = cache(warn)
+        try:
+            with handling_warnings(lambda warning: warn_once(explain(warning, arguments))):
+                command(**arguments)
+        except Exception as error:
+            from sparse8_client import ClientError
+
+            if not isinstance(error, Sparse8Error | ClientError):
+                raise
+            _fail(explain(error, arguments))
 
     return run
 
 
-def _add_deferred(name: str, summary: str, advised: bool = True) -> None:
+def _add_deferred(name: str, summary: str) -> None:
     """Add the command `name` of the module `name`, whose import would slow every other command."""
 
     def load_and_run(context: typer.Context) -> object:
-        command = getattr(import_module(f"{__name__}.{name}"), name)
+        command = getattr(import_module(f"{__name__}.commands.{name}"), name)
         alone = _new_app()
-        alone.command()(_advised(command) if advised else command)
+        alone.command()(_reporting(command))
         return alone(context.args, prog_name=context.command_path, standalone_mode=False)
 
     settings = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -55,18 +62,17 @@ def _add_deferred(name: str, summary: str, advised: bool = True) -> None:
 
 
 app = _new_app()
-app.command()(_advised(compress.compress))
-app.command()(_advised(files.inspect))
-app.command()(_advised(files.convert))
-app.command()(_advised(bench.bench))
-_add_deferred("infer", "Run a model's file, or a served model, on a data file.")
-# A server's messages are for its clients.
-_add_deferred("serve", "Serve models over HTTP.", advised=False)
-_add_deferred("upload", "Store a file on the server as the next version of a model.")
-app.command()(remote.promote)
-app.command("list")(remote.list_models)
-app.command()(remote.download)
-app.command()(remote.delete)
+app.command()(_reporting(compress.compress))
+app.command()(_reporting(inspect.inspect))
+app.command()(_reporting(convert.convert))
+app.command()(_reporting(bench.bench))
+_add_deferred("infer", "Run a local or served model on a data file.")
+_add_deferred("serve", "Serve models over HTTP and gRPC.")
+_add_deferred("upload", "Store a model on the server, as its next version.")
+app.command()(_reporting(manage.promote))
+app.command("list")(_reporting(manage.list_models))
+app.command()(_reporting(manage.download))
+app.command()(_reporting(manage.delete))
 
 
 def _print_version(wanted: bool) -> None:
@@ -83,7 +89,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Exact, fast inference for sparse int8 linear layers on CPUs."""
+    """Compress models to sparse int8, and run or serve them on CPUs."""
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -98,13 +104,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(error.format_message(), error.exit_code)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except Exception as error:
-        from sparse8.errors import Sparse8Error
-        from sparse8_client.errors import ClientError
-
-        if not isinstance(error, Sparse8Error | ClientError):
-            raise
-        _fail(explain(error))
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

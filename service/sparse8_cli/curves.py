@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sparse8.compression import BATCHES, Study
-from sparse8_cli import images
-from sparse8_cli.terminal import print_table, say
+from sparse8_cli.terminal import images, print_table, say
 
 if TYPE_CHECKING:
     from sparse8.compression.whole import Job

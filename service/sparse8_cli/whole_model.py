@@ -11,6 +11,8 @@ from sparse8 import formats
 from sparse8.compression.whole import FEWEST_SAMPLES, Job, Request, read_model
 from sparse8.errors import ParameterError, TensorError, shown
 from sparse8_cli import curves, whole_report
+from sparse8_cli.data import read_inputs, read_texts
+from sparse8_cli.options.data import DataOptions
 from sparse8_cli.report import stages
 from sparse8_cli.terminal import print_json
 
@@ -24,7 +26,7 @@ class Source:
     is_onnx: bool
     text: Path | None
     calibration: Path | None
-    csv: formats.CsvOptions
+    csv: DataOptions
 
 
 def compress(
@@ -37,7 +39,7 @@ def compress(
             model, arrays = _hugging_face(source, request)
         job = Job(model, request, show)
         if source.calibration:
-            arrays = formats.read_inputs(source.calibration, job.inputs, source.csv)
+            arrays = read_inputs(source.calibration, job.inputs, source.csv)[0]
         if arrays:
             job.take({spec.name: arrays[spec.name] for spec in job.inputs})
         result = job.run()
@@ -68,8 +70,7 @@ def _hugging_face(source: Source, request: Request) -> tuple[Any, Any]:
             "to compress single layers of a folder, name them with --layer"
         )
     if source.text:
-        with formats.advising("command"):  # a bad file need not wait for PyTorch to start
-            formats.read_texts(source.text)
+        read_texts(source.text, pairs=None)  # a bad file need not wait for PyTorch to start
     if not (find_spec("torch") and find_spec("transformers")):
         raise ParameterError(
             "a Hugging Face model needs the torch extra: pip install 'sparse8[torch]'"
@@ -79,7 +80,7 @@ def _hugging_face(source: Source, request: Request) -> tuple[Any, Any]:
 
     model, arrays = TextModel(name), None
     if source.text:
-        texts = formats.read_texts(source.text, model.takes_pairs)
+        texts = list(dict.fromkeys(read_texts(source.text, pairs=None)))
         if len(texts) < FEWEST_SAMPLES:
             raise TensorError(
                 f"{shown(str(source.text))} has {len(texts)} distinct texts; at least "

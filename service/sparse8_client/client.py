@@ -10,8 +10,8 @@ from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 
 import httpx
 
-from sparse8_client import calls
-from sparse8_client.calls import Call, T, Version
+from sparse8_client import endpoints
+from sparse8_client.endpoints import ApiRequest, T, Version
 from sparse8_client.errors import ClientError, TransportError
 from sparse8_client.tensors import Inference, shaped_like
 
@@ -39,15 +39,15 @@ class _BaseClient(Generic[Http]):
             api_key = os.environ.get("SPARSE8_API_KEY", "")
         api_key = api_key.strip()  # a key read from a file ends in a newline
         if not (api_key.isascii() and api_key.isprintable()):
-            raise ClientError(
-                "api_key (or SPARSE8_API_KEY) must hold only printable ASCII characters"
+            raise ClientError.about(
+                "api_key", "(or SPARSE8_API_KEY) must hold only printable ASCII characters"
             )
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http: Http = self._http_class(base_url=_url(url), headers=headers, timeout=timeout)
         self._retries = retries
         self._progress: Progress = progress or (lambda direction, done, total: None)
 
-    def _request(self, call: Call[T], chunks: Any) -> httpx.Request:
+    def _request(self, call: ApiRequest[T], chunks: Any) -> httpx.Request:
         return self._http.build_request(
             call.method,
             call.path,
@@ -89,9 +89,9 @@ def _url(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text)
     except httpx.InvalidURL as cause:
-        raise ClientError(f"url is not valid ({cause}); {rule}") from None
+        raise ClientError.about("url", f"is not valid ({cause}); {rule}") from None
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
-        raise ClientError(f"url is {text!r}; {rule}")
+        raise ClientError.about("url", f"is {text!r}; {rule}")
     return url
 
 
@@ -107,13 +107,19 @@ class Client(_BaseClient[httpx.Client]):
         *,
         format: str | None = None,
         layers: Sequence[str] | None = None,
+        force: bool = False,
     ) -> dict[str, Any]:
         """Store a path, bytes, a layer, a model, a network or a state as a new version."""
-        return self._send(calls.upload(name, source, format, layers))
+        return endpoints.warn_of(self._send(endpoints.upload(name, source, format, layers, force)))
 
-    def promote(self, source: str, name: str, *, version: Version = None) -> dict[str, Any]:
-        """Copy a version of `source`, on the server, to be the newest of `name`."""
-        return self._send(calls.promote(source, name, version))
+    def promote(
+        self, source: str, name: str, *, version: Version = None, force: bool = False
+    ) -> dict[str, Any]:
+        """Copy a version of `source`, on the server, to be the latest of `name`.
+
+        The server refuses a change of the inputs or outputs of `name`, unless `force` is set.
+        """
+        return endpoints.warn_of(self._send(endpoints.promote(source, name, version, force)))
 
     def infer(
         self,
@@ -125,7 +131,7 @@ class Client(_BaseClient[httpx.Client]):
         **parameters: Any,
     ) -> Any:
         """Run a model on an array, or on a mapping of named arrays, which gets a dict back."""
-        call = calls.infer(name, x, version, outputs, parameters)
+        call = endpoints.infer(name, x, version, outputs, parameters)
         return shaped_like(x, self._send(call))
 
     def infer_with_details(
@@ -137,22 +143,22 @@ class Client(_BaseClient[httpx.Client]):
         outputs: Sequence[str] | None = None,
         **parameters: Any,
     ) -> Inference:
-        """Like `infer`, with the version that answered and an 8-bit output's pair."""
-        return self._send(calls.infer(name, x, version, outputs, parameters))
+        """Like `infer`, with the version that answered and an 8-bit output's qparams."""
+        return self._send(endpoints.infer(name, x, version, outputs, parameters))
 
     def models(self) -> list[dict[str, Any]]:
         """Each version's `name`, `version`, `state`, `bytes`, `created`, `default`, `loaded`."""
-        return self._send(calls.models())
+        return self._send(endpoints.models())
 
     def metadata(self, name: str, *, version: Version = None) -> dict[str, Any]:
-        return self._send(calls.metadata(name, version))
+        return self._send(endpoints.metadata(name, version))
 
     def download(self, name: str, *, version: Version = None, format: str = "safetensors") -> bytes:
-        return self._send(calls.download(name, version, format))
+        return self._send(endpoints.download(name, version, format))
 
     def delete(self, name: str, *, version: Version = None) -> None:
         """Delete one version, or all of them."""
-        self._send(calls.delete(name, version))
+        self._send(endpoints.delete(name, version))
 
     def close(self) -> None:
         self._http.close()
@@ -163,7 +169,7 @@ class Client(_BaseClient[httpx.Client]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, call: Call[T]) -> T:
+    def _send(self, call: ApiRequest[T]) -> T:
         attempt = 0
         while True:
             request, body = self._request(call, self._chunks(call.body)), bytearray()
@@ -189,11 +195,15 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
         *,
         format: str | None = None,
         layers: Sequence[str] | None = None,
+        force: bool = False,
     ) -> dict[str, Any]:
-        return await self._send(await asyncio.to_thread(calls.upload, name, source, format, layers))
+        call = await asyncio.to_thread(endpoints.upload, name, source, format, layers, force)
+        return endpoints.warn_of(await self._send(call))
 
-    async def promote(self, source: str, name: str, *, version: Version = None) -> dict[str, Any]:
-        return await self._send(calls.promote(source, name, version))
+    async def promote(
+        self, source: str, name: str, *, version: Version = None, force: bool = False
+    ) -> dict[str, Any]:
+        return endpoints.warn_of(await self._send(endpoints.promote(source, name, version, force)))
 
     async def infer(
         self,
@@ -204,7 +214,7 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
         outputs: Sequence[str] | None = None,
         **parameters: Any,
     ) -> Any:
-        call = calls.infer(name, x, version, outputs, parameters)
+        call = endpoints.infer(name, x, version, outputs, parameters)
         return shaped_like(x, await self._send(call))
 
     async def infer_with_details(
@@ -216,21 +226,21 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
         outputs: Sequence[str] | None = None,
         **parameters: Any,
     ) -> Inference:
-        return await self._send(calls.infer(name, x, version, outputs, parameters))
+        return await self._send(endpoints.infer(name, x, version, outputs, parameters))
 
     async def models(self) -> list[dict[str, Any]]:
-        return await self._send(calls.models())
+        return await self._send(endpoints.models())
 
     async def metadata(self, name: str, *, version: Version = None) -> dict[str, Any]:
-        return await self._send(calls.metadata(name, version))
+        return await self._send(endpoints.metadata(name, version))
 
     async def download(
         self, name: str, *, version: Version = None, format: str = "safetensors"
     ) -> bytes:
-        return await self._send(calls.download(name, version, format))
+        return await self._send(endpoints.download(name, version, format))
 
     async def delete(self, name: str, *, version: Version = None) -> None:
-        await self._send(calls.delete(name, version))
+        await self._send(endpoints.delete(name, version))
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -241,7 +251,7 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    async def _send(self, call: Call[T]) -> T:
+    async def _send(self, call: ApiRequest[T]) -> T:
         attempt = 0
         while True:
             request, body = self._request(call, self._async_chunks(call.body)), bytearray()

@@ -35,13 +35,15 @@ def encode_source(source: Any, format: str | None) -> tuple[str, bytes]:
         return format or "json", bytes(source)
     own_format = "safetensors" if hasattr(source, "to_safetensors") else "json"
     if format not in (None, own_format):
-        raise ClientError(f"format is {format!r}; it applies only to a path or to bytes")
+        raise ClientError.about("format", f"is {format!r}; it applies only to a path or to bytes")
     if own_format == "safetensors":  # a network
         return own_format, source.to_safetensors()
     if isinstance(source, Mapping):
         document = dict(source)
     else:
         document = {"layers": [_fields(layer) for layer in getattr(source, "layers", [source])]}
+        if metadata := getattr(source, "metadata", None):
+            document["metadata"] = metadata.to_fields()
     return "json", json.dumps(document, default=_encode_array).encode()
 
 

@@ -87,7 +87,7 @@ def _output_names(outputs: Sequence[str]) -> list[str]:
     names = [outputs] if isinstance(outputs, str) else list(outputs)
     # To the server, an empty list means all of them.
     if not names:
-        raise ClientError("outputs is empty; it must name an output, or be None for all")
+        raise ClientError.about("outputs", "is empty; it must name an output, or be None for all")
     return names
 
 

@@ -26,9 +26,11 @@ def lines(result):
 
 def test_the_table(cli):
     assert lines(cli("inspect diagonal.json"))[2:] == [
-        "0 6 x 12 2x4 66.7% per tensor dynamic float -"
+        "0 6 x 12 2x4 66.7% per tensor dynamic float -",
+        "",
+        "A chain with 1 layer, 66.7% sparse, 753 bytes.",
     ]
-    assert lines(cli("inspect mlp.onnx --layer fc0"))[2:] == [
+    assert lines(cli("inspect mlp.onnx --layer fc0"))[2:3] == [
         "fc0 16 x 16 1x4 0.0% per channel, asymmetric 0.02732, 143 0.0431, 0 bias, relu, clip"
     ]
 

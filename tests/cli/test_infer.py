@@ -79,11 +79,10 @@ def test_an_output_of_another_extension_is_not_binary_in_silence(cli, layer):
     np.testing.assert_array_equal(np.load("y.txt"), layer(X))
 
 
-def test_a_warning_goes_to_stderr(cli, layer):
+def test_which_array_is_the_input_is_asked(cli, layer):
     np.savez("x.npz", x=X, y=np.arange(5))
-    result = cli("infer layer.safetensors x.npz --json")
-    assert result.json["data"] == layer(X).tolist()
-    assert result.err == "warning: of the arrays 'x', 'y', 'x' is taken for the input\n"
+    assert "--array" in cli("infer layer.safetensors x.npz").error
+    assert cli("infer layer.safetensors x.npz --array x --json").json["data"] == layer(X).tolist()
 
 
 @pytest.mark.parametrize(

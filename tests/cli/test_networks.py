@@ -60,7 +60,7 @@ def test_inspect_says_why_a_product_is_not_ours(cli):
     y = g.qdq_product(g.MatMul(y, g.weight(), name="floats"), "half")
     onnx.save(g.model(g.MatMul(y, g.Transpose(y), name="scores")), "mixed.onnx")
     text = cli("inspect mixed.onnx").out
-    assert "A network with 1 layer on" in text
+    assert "A network with 1 layer, " in text
     assert "`sparse8 compress` quantizes float weights:\n  floats\n" in text
     assert "its input is not quantized, only its weight:\n  half\n" in text
     assert "both operands are computed:\n  scores\n" in text

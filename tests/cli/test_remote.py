@@ -76,9 +76,7 @@ def test_each_command_warns_of_what_a_file_cannot_show(cli, name, line):
     shutil.copy(FIXTURES / "samples/pytorch/fbgemm_state_dict.pt", "dict.pt")
     result = cli(line.format("dict.pt").replace("NAME", name))
     assert result.status == 0
-    assert re.fullmatch(
-        r"warning: .* run as: input -> .* -> output\. .* --layer NAME:.*\n", result.err
-    )
+    assert re.fullmatch(r"warning: .* run as: input -> .* -> output\. .*NAME:.*\n", result.err)
 
 
 def test_list_and_delete(cli, name):
@@ -109,7 +107,7 @@ def test_download_replaces_only_a_file_that_was_named(cli, name):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("infer nobody x.npy -o y.npy", "'nobody'; `sparse8 list` shows them"),
+        ("infer nobody x.npy -o y.npy", "'nobody'; `sparse8 list` shows"),
         ("infer NAME x.npy -o y.npy --input-scale 1", "--input-zero-point"),
         ("infer NAME x.npy -o x.npy", "also an input"),
         ("infer NAME layer.safetensors", "it must be a .npy, a .npz, or a CSV"),
@@ -139,8 +137,10 @@ def test_a_server_that_is_down(cli):
 def test_the_key_comes_from_a_flag_or_a_variable(cli, monkeypatch):
     with running_server("--api-key", "secret") as server:
         listing = f"list --json --url {server.url}"
-        assert "needs a key; give it in SPARSE8_API_KEY or --api-key" in cli(listing).error
-        assert "--api-key is not one of" in cli(f"{listing} --api-key wrong").error
+        assert "needs a key; give a valid key in SPARSE8_API_KEY or --api-key" in cli(listing).error
+        assert (
+            "not one of this server's; give a valid key" in cli(f"{listing} --api-key wrong").error
+        )
         # The server refuses before it reads the body, and its answer must still arrive.
         Path("large.json").write_bytes(bytes(30_000_000))
         assert "key" in cli(f"upload a large.json --url {server.url}").error

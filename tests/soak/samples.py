@@ -14,6 +14,7 @@ from safetensors.numpy import save
 import sparse8
 from sparse8 import formats
 from sparse8.formats import safetensors, tensorfile
+from sparse8_cli.data import read_array
 from tests.formats.graphs import FORMS, residual_mlp
 from tests.formats.samples import CHAIN, FIXTURES, unzipped, zipped
 from tests.formats.test_mutations import check_it_runs, mutated
@@ -71,7 +72,7 @@ def run_model(format, feed, data, _folder):
 
 def read_data(name, data, folder):
     (folder / name).write_bytes(data)
-    formats.read_data(folder / name)
+    read_array(folder / name)
 
 
 def read_checkpoint(name, data, folder):

@@ -1,25 +1,25 @@
 """Files to validated states and back: one module a format, each with `scan` and perhaps `write`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
-from sparse8.advice import advising as advising
+from sparse8.advice import handling_warnings
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.formats import json as json
 from sparse8.formats.atomic import write_atomically as write_atomically
+from sparse8.formats.checkpoints.float_chain import find_layers as find_layers
 from sparse8.formats.checkpoints.folders import checkpoint_files as checkpoint_files
 from sparse8.formats.checkpoints.folders import read_checkpoint as read_checkpoint
-from sparse8.formats.contents import COMPRESS_HINT
+from sparse8.formats.checkpoints.picking import layers_named as layers_named
+from sparse8.formats.contents import COMPRESS_HINT as COMPRESS_HINT
 from sparse8.formats.contents import Contents as Contents
-from sparse8.formats.data import CsvOptions as CsvOptions
-from sparse8.formats.data import read_data as read_data
-from sparse8.formats.data import read_inputs as read_inputs
-from sparse8.formats.data import read_texts as read_texts
-from sparse8.formats.data import write_data as write_data
 from sparse8.formats.limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from sparse8.formats.limits import NO_LIMITS as NO_LIMITS
 from sparse8.formats.limits import Limits as Limits
+from sparse8.formats.npy import parse_npy as parse_npy
+from sparse8.formats.npy import parse_npz as parse_npz
 from sparse8.formats.npy import read_array as read_array
 from sparse8.formats.safetensors import read_back as read_back
 from sparse8.formats.table import FORMATS as FORMATS
@@ -29,6 +29,13 @@ from sparse8.formats.table import format_of as format_of
 from sparse8.spec import values
 from sparse8.spec.model import ChainState, ModelState
 from sparse8.spec.state import LayerState
+
+
+@contextmanager
+def advising(caller: str) -> Iterator[list[str]]:
+    texts: list[str] = []
+    with handling_warnings(lambda each: texts.append(each.spelled(lambda _, x: f"layer={x}"))):
+        yield texts
 
 
 def scan(
@@ -47,7 +54,7 @@ def scan(
         if likely in (None, format):
             raise
         raise FormatError(
-            f"format is {format}, but the file looks like {likely} ({error})"
+            f"format is {format}, but the file looks like {likely} ({error.template})"
         ) from None
     return contents
 

@@ -1,14 +1,14 @@
 """What every reader returns: a file's layers by name, not yet decoded."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
-from sparse8.advice import layer_option, warn
-from sparse8.errors import FormatError, ParameterError, Sparse8Error, shown
+from sparse8.advice import option, warn
+from sparse8.errors import FormatError, ParameterError, shown
+from sparse8.errors import blaming as blaming
 from sparse8.formats.limits import Limits
 from sparse8.spec.activations import ACTIVATIONS, NONE
 from sparse8.spec.metadata import NO_METADATA, Metadata
@@ -124,7 +124,9 @@ class Contents:
         """A pick is a layer's name, or `name:activation`."""
         name, activation = (pick, None) if pick in self.entries else split_pick(pick)
         if name not in self.entries:
-            raise ParameterError(f"layer is {shown(pick)}, which the file lacks. {self._choices()}")
+            raise ParameterError(
+                f"{option('layers')} is {shown(pick)}, which the file lacks. {self._choices()}"
+            )
         return name, activation
 
     def _choices(self) -> str:
@@ -135,7 +137,7 @@ class Contents:
         if len(self.entries) > _MOST_LISTED:
             listed.append(f"and {len(self.entries) - _MOST_LISTED} more (see `sparse8 inspect`)")
         return (
-            f"Pick one layer or a chain with {layer_option('NAME')}, where a name may end in "
+            f"Pick one layer or a chain with {option('layers', 'NAME')}, where a name may end in "
             f"{_ENDINGS}, from: {', '.join(listed)}"
         )
 
@@ -155,14 +157,16 @@ def unseen_warning(reason: str, names: Sequence[str], activations: Sequence[str 
     return (
         f"the file can't show what runs around or between its layers: {reason}. "
         f"The chain will run as: {' -> '.join(steps)} -> output. To state what follows each "
-        f"layer, pick it with {layer_option('NAME:ACTIVATION')}, ending in {_ENDINGS}"
+        f"layer, pick it with {option('layers', 'NAME:ACTIVATION')}, ending in {_ENDINGS}"
     )
 
 
 def _as_names(given: Any) -> list[str]:
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not names or not all(isinstance(name, str) for name in names):
-        raise ParameterError(f"layers is {shown(given)}; it must be one or more names, as text")
+        raise ParameterError(
+            f"{option('layers')} is {shown(given)}; it must be one or more names, as text"
+        )
     return names
 
 
@@ -172,14 +176,3 @@ def cannot_chain(following: str, operator: str) -> FormatError:
         f"of ours or nothing, add {_ENDINGS} to this layer's name; a chain runs nothing else, "
         "so otherwise pick the layers one at a time"
     )
-
-
-@contextmanager
-def blaming(subject: str | None) -> Iterator[None]:
-    """Put `subject` ahead of the message of any error about bad input."""
-    try:
-        yield
-    except Sparse8Error as error:
-        if subject is None:
-            raise
-        raise type(error)(f"{subject}: {error}") from None

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 
-from sparse8.errors import LimitError, shown
+from sparse8.errors import LimitError, option, shown
 from sparse8.spec.state import LayerState
 
 
@@ -20,7 +20,7 @@ class Limits:
     def check(self, limit: str, found: int, what: str) -> None:
         allowed = getattr(self, limit)
         if found > allowed:
-            raise LimitError(f"{what} is {shown(found)}; {limit} allows at most {allowed}")
+            raise LimitError(f"{what} is {shown(found)}; {option(limit)} allows at most {allowed}")
 
     def check_layer(self, state: LayerState, weight_bytes: int) -> None:
         """`weight_bytes` counts this layer and those before it, which may share stored weights."""

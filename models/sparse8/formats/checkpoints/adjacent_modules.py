@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import takewhile
 
-from sparse8.advice import layer_option, option, warn
+from sparse8.advice import option, warn
 from sparse8.errors import FormatError, shown
 from sparse8.formats.checkpoints.batch_norm import is_batch_norm
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
@@ -66,7 +66,7 @@ class Surroundings:
             if module.kind or module.tensor_names:
                 raise FormatError(
                     f"the file has {module.label} ahead of it, which a chain can't run there; "
-                    f"to compress the layers without it, pick them with {layer_option('NAME')}"
+                    f"to compress the layers without it, pick them with {option('layers', 'NAME')}"
                 )
         if not any(map(self._has_matrix, modules)):
             _warn_left_out(modules, f"ahead of {shown(first.name)}")
@@ -86,8 +86,8 @@ class Surroundings:
                 hidden = not self._checkpoint.is_ordered
                 steps = _in_turn(last.module, modules, None, last.activation, hidden)
             except FormatError as error:
-                advice = f"To stop at this layer, pick it with {layer_option('NAME')}"
-                raise FormatError(f"{error}. {advice}") from None
+                advice = f"To stop at this layer, pick it with {option('layers', 'NAME')}"
+                raise FormatError(f"{error.template}. {advice}") from None
             if _hides_more(last.module, modules):
                 warn(f"the file can't show what {_labels(modules)} run after {shown(last.name)}")
             return steps
@@ -162,7 +162,7 @@ class Surroundings:
                 continue
             advice = "pick the layers one at a time"
             if is_batch_norm(module):
-                advice = f"pick it too, in its turn, with {layer_option(module.path)}"
+                advice = f"pick it too, in its turn, with {option('layers', module.path)}"
             raise FormatError(
                 f"{module.label} may run between it and {shown(last.path)}. If it does, {advice}; "
                 f"if not, give {option('ignore')} {module.path}"
@@ -249,8 +249,8 @@ def _owner(module: Module) -> str:
 def _misplaced(norm: Module) -> FormatError:
     return FormatError(
         f"the file doesn't show on which side of the batch norm {shown(norm.path)} the activation "
-        f"runs. Pick that too, with {layer_option(norm.path)}, and end each name in what follows "
-        "it, such as :relu or :none"
+        f"runs. Pick that too, with {option('layers', norm.path)}, and end each name in what "
+        "follows it, such as :relu or :none"
     )
 
 

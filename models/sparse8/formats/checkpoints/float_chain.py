@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import pairwise, zip_longest
 
 from sparse8.advice import option, warn
-from sparse8.errors import FormatError, ParameterError, StateError, shown
+from sparse8.errors import FormatError, ParameterError, StateError, blaming, shown
 from sparse8.formats.checkpoints.adjacent_modules import Step, Surroundings
 from sparse8.formats.checkpoints.batch_norm import BatchNorm
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
 from sparse8.formats.checkpoints.linear import read_layer
 from sparse8.formats.checkpoints.picking import resolve, resolve_ignored
-from sparse8.formats.contents import blaming, unseen_warning
+from sparse8.formats.contents import unseen_warning
 from sparse8.spec.activations import NONE
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.values import Array

@@ -117,8 +117,8 @@ def _is_transposed(
     """Whether the weight is stored `[in, out]`."""
     assert pick.key
     ask = (
-        f"{option('no_transposed')} if it computes x @ weight.T + bias, "
-        f"or {option('transposed')} for x @ weight + bias"
+        f"{option('transposed', False)} if it computes x @ weight.T + bias, "
+        f"or {option('transposed', True)} for x @ weight + bias"
     )
     if (module := pick.module) and module.kind:
         if module.kind.startswith("transformers.") and module.class_name == "Conv1D":

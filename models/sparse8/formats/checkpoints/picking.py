@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
-from sparse8.advice import layer_option, option
+from sparse8.advice import option
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.formats.checkpoints.batch_norm import is_batch_norm
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ def resolve(checkpoint: Checkpoint, names: Sequence[str], activations: Sequence[
     if activations and layers < len(picks):
         raise ParameterError(
             f"{option('activation')} can't say on which side of a batch norm it runs; "
-            f"end the name that it follows in it, as in {layer_option('NAME:relu')}"
+            f"end the name that it follows in it, as in {option('layers', 'NAME:relu')}"
         )
     stated = []
     for pick, activation in zip(picks, _one_each(activations, len(picks)), strict=True):
@@ -85,7 +85,7 @@ def _unnamed(checkpoint: Checkpoint) -> list[str]:
     shown_whole = {module.path for module in in_turn if "Embedding" not in module.class_name}
     if len(names) > 1 and not shown_whole.issuperset(names):
         raise ParameterError(
-            f"no layer is named; the file has {listed(names)}. Pick with {layer_option('NAME')}"
+            f"no layer is named; the file has {listed(names)}. Pick with {option('layers', 'NAME')}"
         )
     return names
 

@@ -12,7 +12,6 @@ import numpy as np
 from sparse8.errors import FormatError, shown
 from sparse8.formats import npy, tensorfile
 from sparse8.formats.checkpoints.sparse import densify
-from sparse8.formats.data.reader import read_archive
 from sparse8.formats.lazy_tensor import LazyTensor
 from sparse8.formats.limits import DEFAULT_LIMITS
 from sparse8.formats.pytorch.archive import Archive, Tensor, unwrapped
@@ -57,7 +56,7 @@ def _npy(path: Path) -> Part:
 
 
 def _npz(path: Path) -> Part:
-    arrays = read_archive(path.read_bytes())
+    arrays = npy.parse_npz(path.read_bytes())
     if {"format", "shape", "data"} <= set(arrays):
         arrays = {path.stem: _from_scipy(arrays)}
     return {name: LazyTensor.of(array) for name, array in arrays.items()}, None

@@ -1,6 +1,6 @@
 """PyTorch's `.pt` files, read without PyTorch. Nothing that a pickle names is imported or run."""
 
-from sparse8.errors import FormatError
+from sparse8.errors import FormatError, NotQuantizedError
 from sparse8.formats.contents import COMPRESS_HINT, Contents
 from sparse8.formats.limits import Limits
 from sparse8.formats.pytorch.archive import Archive
@@ -18,8 +18,7 @@ def scan(data: bytes, limits: Limits) -> Contents:
         if any(module.packed for module in constants):
             obstacle = "the module is frozen, so its operators and pairs are only in its code"
             return Contents(QuantizedModel(archive, constants).entries(obstacle), obstacle)
-    has_tensors = any(module.tensor_names for module in modules)
-    raise FormatError(
-        "the file holds no quantized linear layer"
-        + (f". If it is a float model, {COMPRESS_HINT}" if has_tensors else "")
-    )
+    problem = "the file holds no quantized linear layer"
+    if any(module.tensor_names for module in modules):
+        raise NotQuantizedError(f"{problem}. If it is a float model, {COMPRESS_HINT}")
+    raise FormatError(problem)
