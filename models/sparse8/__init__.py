@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sparse8.runtime.quantization import quantize as quantize
     from sparse8.runtime.quantization import requantization_scales as requantization_scales
     from sparse8.runtime.quantization import requantize as requantize
+    from sparse8.runtime.text_model import TextModel as TextModel
 
 __version__ = "0.1.0"
 
@@ -33,6 +34,7 @@ _HOMES = {
     "Sparse8Error": "errors",
     "Sparse8Warning": "advice",
     "SparseLinear": "runtime.layer",
+    "TextModel": "runtime.text_model",
     "choose_qparams": "runtime.quantization",
     "compress": "compression",
     "dequantize": "runtime.quantization",

@@ -9,6 +9,7 @@ from sparse8.runtime.malloc_trim import trim_heap
 from sparse8.runtime.model import Model
 from sparse8.runtime.network.engine import Network, NetworkPlan, StepTime
 from sparse8.runtime.plans import Plan
+from sparse8.runtime.text_model import TextModel
 
 __all__ = [
     "Comparison",
@@ -18,6 +19,7 @@ __all__ = [
     "Plan",
     "SparseLinear",
     "StepTime",
+    "TextModel",
     "build",
     "compare",
     "cpu_path",

@@ -9,6 +9,7 @@ from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.malloc_trim import trim_heap
 from sparse8.runtime.model import Model
 from sparse8.runtime.network.engine import Network
+from sparse8.runtime.text_model import TextModel
 from sparse8.spec.model import ChainState, ModelState
 from sparse8.spec.network import NetworkState
 
@@ -16,6 +17,8 @@ from sparse8.spec.network import NetworkState
 @forks.delayed()
 def load(path: str | PathLike[str], layers: Sequence[str] | None = None) -> Model | Network:
     """Open a model's file: as a `Model` if it holds a chain, and otherwise as a `Network`.
+
+    A network that carries a tokenizer is a `TextModel`.
 
     `layers` picks and orders the file's layers by name, as `sparse8 inspect` lists them.
     If the file can't show what runs around them, a `Sparse8Warning` gives the chain as it will run.
@@ -30,7 +33,7 @@ def build(state: ModelState, max_call_bytes: int | None = None) -> Model | Netwo
     if isinstance(state, ChainState):
         return Model.from_state(state)
     assert isinstance(state, NetworkState)
-    return Network(state, max_call_bytes)
+    return (TextModel if state.metadata.text else Network)(state, max_call_bytes)
 
 
 @forks.delayed()

@@ -6,6 +6,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from sparse8.errors import StateError, shown
+from sparse8.spec.text import TextSettings
 
 #: A card is shown in every answer about its model, so it must stay small.
 MAX_CARD_BYTES = 2**18
@@ -24,7 +25,8 @@ class Metadata(BaseModel):
     labels: tuple[str, ...] | None = None
     #: The share of weights that pruning removed. It counts removed neurons, which no layer shows.
     sparsity: float | None = Field(None, ge=0, le=1)
-    text: dict[str, Any] | None = None
+    #: The tokenizer and the other settings of a model that takes text.
+    text: TextSettings | None = None
 
     @field_validator("card")
     @classmethod

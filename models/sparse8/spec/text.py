@@ -37,6 +37,8 @@ class TextSettings(BaseModel):
     pad_type_id: _Id = 0
     #: False if padding changes the model's answers. Then only texts of one length share a batch.
     ignores_padding: bool = True
+    #: Whether pooling reads position 0, so that padding must be on the right.
+    pools_first_position: bool = False
     prompts: dict[_Name, _Prompt] = {}
     default_prompt_name: _Name | None = None
     #: The name of each score of a classifier, a tagger or a reranker.

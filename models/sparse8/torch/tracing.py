@@ -2,8 +2,11 @@
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -27,7 +30,7 @@ def traced(
     file: Any = io.BytesIO()
     try:
         # The tracing exporter needs no further package, and lets a module name its own node.
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with _no_exporter_log(), torch.no_grad():
             torch.onnx.export(
                 module.eval(),
                 tuple(example),
@@ -39,23 +42,47 @@ def traced(
                 dynamo=False,
                 autograd_inlining=False,
             )
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        cause = shown(str(error).strip().partition("\n")[0])
+    except Sparse8Error:
+        raise
+    except Exception as error:  # the model's own code runs here
+        cause = first_line(error)
         raise FormatError(f"PyTorch cannot export the model to ONNX: {cause}") from error
     return onnx.load_from_string(file.getvalue())
 
 
-def agrees(
-    model: onnx.ModelProto, inputs: Mapping[str, torch.Tensor], expected: Sequence[torch.Tensor]
-) -> bool:
-    """Whether ONNX Runtime gives these outputs."""
-    try:
-        session = Session(model, {}, np.inf, optimize=False)
-        feed = {each.name: inputs[each.name].numpy() for each in model.graph.input}
-        found = session.run(feed, Allowance(np.inf))
-    except Sparse8Error:
-        return False
-    return all(map(is_close, found, expected))
+@contextmanager
+def _no_exporter_log() -> Iterator[None]:
+    """The exporter prints its whole graph when it fails, from C++, whatever `verbose` says."""
+    with mock.patch.object(torch._C, "_jit_onnx_log"), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def first_line(error: Exception) -> str:
+    """PyTorch's messages go on with its graph."""
+    line = str(error).strip().partition("\n")[0].partition("[Caused by")[0].strip()
+    return shown(line or type(error).__name__)
+
+
+class OnnxChecker:
+    """Compares ONNX Runtime's outputs for a model with PyTorch's."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self._model, {}, np.inf, optimize=False)
+
+    def fault(
+        self, inputs: Mapping[str, torch.Tensor], expected: Sequence[torch.Tensor]
+    ) -> str | None:
+        """What the model does wrong on these inputs, to end a sentence with."""
+        feed = {name: tensor.numpy() for name, tensor in inputs.items()}
+        try:
+            found = self._session.run(feed, Allowance(np.inf))
+        except Sparse8Error as error:
+            return f"fails: {shown(str(error))}"
+        return None if all(map(is_close, found, expected)) else "gives other answers than PyTorch"
 
 
 def is_close(found: Array, expected: torch.Tensor, tolerance: float = 1e-3) -> bool:
