@@ -1,4 +1,4 @@
-"""Every layout and every pass, at the edges of tiles, strips and chunks."""
+"""Every layout and every kernel, at the edges of tiles, strips and chunks."""
 
 import ctypes
 import mmap
@@ -58,65 +58,67 @@ def check(state, layer, x, row_counts):
 
 
 @pytest.fixture(params=LAYOUTS)
-def each_pass(request, monkeypatch):
-    """Packs a state in one layout, once for each pass that the layout offers."""
+def each_kernel(request, monkeypatch):
+    """Packs a state in one layout, once for each kernel that the layout has."""
 
     def pack(fields):
         state, candidate = LayerState.parse(fields), LAYOUTS[request.param]
         layout = candidate.pack(weight_groups.from_state(state))
         with monkeypatch.context() as patched:
             patched.setitem(LAYOUTS, request.param, candidate._replace(pack=lambda _: layout))
-            for offer in list(layout.offers()):
-                layout.offers = lambda offer=offer: [offer]
+            for option in list(layout.kernel_options()):
+                layout.kernel_options = lambda option=option: [option]
                 yield packed_layer.PackedLayer(state, [request.param])
 
     return pack
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-def test_every_pass_is_exact_at_every_edge(each_pass, shape):
+def test_every_kernel_is_exact_at_every_edge(each_kernel, shape):
     state = random_state(*shape, block=(2, 3), sparsity=0.6 * (shape[0] > 1), zero_points=True)
-    for layer in each_pass(state):
+    for layer in each_kernel(state):
         check(state, layer, random_input(max(ROWS), shape[1]), ROWS)
 
 
 @pytest.mark.parametrize("sparsity", [0.0, 0.999, 1.0])
-def test_full_nearly_empty_and_all_zero_layers(each_pass, sparsity):
+def test_full_nearly_empty_and_all_zero_layers(each_kernel, sparsity):
     state = random_state(300, 2500, sparsity=sparsity)
-    for layer in each_pass(state):
+    for layer in each_kernel(state):
         check(state, layer, random_input(67, 2500), [1, 67])
 
 
-def test_extreme_products_do_not_saturate(each_pass):
+def test_extreme_products_do_not_saturate(each_kernel):
     corners = np.array(np.meshgrid(*[[0, 255]] * 4), np.uint8).reshape(4, 16).T
     state = random_state(16, 4, sparsity=0) | {"weight_values": corners.ravel()}
-    for layer in each_pass(state):
+    for layer in each_kernel(state):
         check(state, layer, corners, [16])
 
 
 @pytest.mark.parametrize("block", [(1, 4), (4, 1), (1, 1), (4, 4)])
 @pytest.mark.parametrize("spread", [8, 35])
-def test_small_weights_are_exact_on_the_inputs_that_strain_their_couples(each_pass, block, spread):
+def test_small_weights_are_exact_on_the_inputs_that_strain_int16_accumulation(
+    each_kernel, block, spread
+):
     state = random_state(70, 1700, block, 0.5, spread=spread)
     weights = reference.dense(state)
     x = (255 * np.concatenate([weights[:33] > 0, weights[33:66] < 0])).astype(np.uint8)
-    for layer in each_pass(state):
+    for layer in each_kernel(state):
         check(state, layer, x, [1, 66])
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("total", [127, 128, 129])
-def test_couples_at_the_edge_of_sixteen_bits(each_pass, sign, total):
+def test_acc16_steps_at_the_edge_of_sixteen_bits(each_kernel, sign, total):
     """The pairs that share a 16-bit lane in two neighbouring steps add up to `total`."""
     weight = np.tile([32, 32, 32, 32, 32, total - 96, 32, total - 96], (40, 4)) * sign
     state = state_from_dense(weight, 0.01, 0, None, (1, 4)).to_fields()
-    for layer in each_pass(state):
+    for layer in each_kernel(state):
         check(state, layer, np.full((33, 32), 255, np.uint8), [1, 33])
 
 
-def test_every_layout_gives_its_weights_back(each_pass):
+def test_every_layout_gives_its_weights_back(each_kernel):
     state = random_state(530, 1700, block=(3, 2), sparsity=0.9, zero_points=True)
     matrix = np.zeros((530, 1700), np.int64) + state["weight_zero_points"][:, None]
-    for channels, features, weights in next(each_pass(state)).entries(1):
+    for channels, features, weights in next(each_kernel(state)).entries(1):
         np.add.at(matrix, (channels, features), weights)
     assert_same(matrix, reference.dense(state).astype(np.int64))

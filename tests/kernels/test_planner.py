@@ -1,4 +1,4 @@
-"""The choice of layouts and passes, and the estimate of a call's cost."""
+"""The choice of layouts and kernels, and the estimate of a call's cost."""
 
 from itertools import pairwise
 
@@ -9,9 +9,9 @@ import sparse8
 from sparse8.kernels import planner
 from sparse8.kernels.constants import MAX_TILE
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.layouts.base import Offer
+from sparse8.kernels.layouts.base import KernelOption
 from sparse8.kernels.stages import dynamic_quantization
-from sparse8.kernels.structs import Pass
+from sparse8.kernels.structs import TileKernel
 from tests.layers import random_state
 
 
@@ -31,14 +31,31 @@ def test_a_block_shape_gets_a_layout_that_pads_it_little(block, layout):
 
 
 @pytest.mark.parametrize("block", [(1, 4), (4, 1)])
-@pytest.mark.parametrize("sparsity", [0.7, 0.75, 0.8, 0.9])
+@pytest.mark.parametrize(
+    ("sparsity", "share"), [(0.75, 1), (0.8, 1), (0.85, ISA.most_memory), (0.9, ISA.most_memory)]
+)
 @pytest.mark.parametrize("shape", [(384, 384), (1009, 1531)])
-def test_a_pruned_layer_stays_within_its_share_of_the_dense_size(block, sparsity, shape):
+def test_a_pruned_layer_stays_within_its_share_of_the_dense_size(block, sparsity, share, shape):
+    """Up to 80%, keeping up with an unpruned layer on few rows comes before the memory budget."""
     layer = packed(block, sparsity, shape, spread=30)
-    assert layer.nbytes <= ISA.most_memory * shape[0] * shape[1]
+    assert layer.nbytes <= share * shape[0] * shape[1]
 
 
-@pytest.mark.skipif(not ISA.saturates, reason="only paths that saturate make couples")
+@pytest.mark.parametrize("block", [(1, 4), (2, 4), (4, 4), (4, 1), (8, 1), (1, 1)])
+@pytest.mark.parametrize("sparsity", [0.2, 0.4, 0.5, 0.6, 0.7, 0.75])
+def test_a_pruned_layer_is_planned_to_keep_up_with_an_unpruned_one(block, sparsity):
+    unpruned, pruned = (packed(block, each, (256, 768), spread=30) for each in (0, sparsity))
+    for rows in (*range(1, 18), 33, 64):
+        assert 0.95 * pruned.cost(rows) <= unpruned.cost(rows), rows
+    assert pruned.nbytes < 2 * unpruned.nbytes
+
+
+@pytest.mark.parametrize("block", [(2, 4), (4, 4)])
+def test_tall_blocks_share_their_indices(block):
+    assert {"grouped2", "grouped4"} & set(packed(block, 0.8, spread=30)._packed.layout_names)
+
+
+@pytest.mark.skipif(not ISA.saturates, reason="only paths that saturate have acc16 steps")
 def test_small_weights_cost_less_than_large_ones():
     assert packed((1, 4), 0.5, spread=20).cost(64) < 0.9 * packed((1, 4), 0.5).cost(64)
 
@@ -50,16 +67,26 @@ def test_the_cost_of_a_narrow_layer_counts_its_float_stages():
     )
 
 
-def test_rows_are_covered_by_the_cheapest_passes():
-    offers = [Offer(rows, None, None, None, cycles) for rows, cycles in [(1, 10), (16, 45)]]
-    chosen, cycles = planner.schedule(offers, overhead=0)
-    assert [offers[chosen[rows]].rows for rows in (1, 4, 5, 17, MAX_TILE + 1)] == [1, 1, 16, 16, 16]
+def test_rows_are_covered_by_the_cheapest_kernels():
+    kernel_options = [
+        KernelOption(rows, None, None, None, cycles) for rows, cycles in [(1, 10), (16, 45)]
+    ]
+    chosen, cycles = planner.schedule(kernel_options, overhead=0)
+    assert [kernel_options[chosen[rows]].rows for rows in (1, 4, 5, 17, MAX_TILE + 1)] == [
+        1,
+        1,
+        16,
+        16,
+        16,
+    ]
     assert [cycles[rows] for rows in (1, 4, 5, 17, 21)] == [10, 40, 45, 55, 90]
 
 
-def test_the_overhead_of_a_pass_favours_fewer():
-    offers = [Offer(rows, None, None, None, cycles) for rows, cycles in [(1, 10), (16, 45)]]
-    assert planner.schedule(offers, overhead=30)[0][1:3] == [0, 1]
+def test_the_overhead_of_a_tile_favours_fewer():
+    kernel_options = [
+        KernelOption(rows, None, None, None, cycles) for rows, cycles in [(1, 10), (16, 45)]
+    ]
+    assert planner.schedule(kernel_options, overhead=30)[0][1:3] == [0, 1]
 
 
 def test_the_cost_grows_with_rows_and_weights_and_adds_up_over_a_chain():
@@ -75,9 +102,9 @@ def test_the_cost_grows_with_rows_and_weights_and_adds_up_over_a_chain():
 def test_a_misspelt_or_missing_field_of_a_record_is_an_error():
     fields = {"rows": 1, "prepare": 2, "multiply": 3, "finish": 4, "corrections": 5}
     with pytest.raises(TypeError, match="layout"):
-        Pass.new(**fields)
+        TileKernel.new(**fields)
     with pytest.raises(TypeError, match="layuot"):
-        Pass.new(**fields, layout=np.zeros(1), layuot=np.zeros(1))
+        TileKernel.new(**fields, layout=np.zeros(1), layuot=np.zeros(1))
 
 
 def test_single_weights_are_as_fast_under_the_default_block_as_under_their_own():

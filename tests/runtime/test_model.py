@@ -48,7 +48,7 @@ def test_float_in_is_float_out_by_default():
 
 def test_dynamic_is_refused_where_no_layer_chooses():
     model, *_ = chain(OUTPUT, {})
-    with pytest.raises(Sparse8Error, match="no layer chooses"):
+    with pytest.raises(Sparse8Error, match="no layer quantizes its input dynamically"):
         model(random_input(30), **INPUT, dynamic="tensor")
 
 

@@ -1,6 +1,6 @@
-"""Pack, multiply, output stage. Nothing here checks bounds: only validated data may enter.
+"""The compiled int8 kernels. Nothing here checks bounds: only validated data may enter.
 
-docs/reference/glossary.md defines the words used here, and docs/architecture.md draws the whole.
+docs/reference/kernels.md draws the whole, and defines tile, strip, panel, group, step and band.
 """
 
 import pkgutil

@@ -1,4 +1,4 @@
-"""Float32 sparse times dense."""
+"""The float32 product of a compressed sparse row (CSR) matrix and a dense one."""
 
 import numpy as np
 

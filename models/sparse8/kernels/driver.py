@@ -1,4 +1,4 @@
-"""One call into compiled code: prepare a tile, then multiply and finish it strip by strip."""
+"""A layer's matrix product in one compiled call: the loops over tiles of rows and strips."""
 
 import numpy as np
 
@@ -36,7 +36,7 @@ _SUMS_BYTES = 4 * SUMS_PITCH
 STACK_BYTES = 48 * 1024
 
 
-class _Job(Struct):
+class _MatmulJob(Struct):
     #: Two counters for the threads that share it: the strips, and the scratch areas, claimed.
     strips: int
     areas: int
@@ -53,7 +53,7 @@ class _Job(Struct):
     portion: int
 
 
-_new_job = local_record(_Job)
+_new_job = local_record(_MatmulJob)
 
 
 def scratch_bytes(in_features: int, tile: int, panel_rows: int) -> int:
@@ -107,7 +107,7 @@ def drive(
 
 
 @Stage
-def work(jobs: _Job) -> int:
+def work(jobs: _MatmulJob) -> int:
     job, counters = jobs[0], retyped(jobs, np.int64)
     layers, all_rows, portion = job.layers, job.rows, job.portion
     per_row, datatype, layer = job.per_row, job.datatype, layers[0]
@@ -123,8 +123,8 @@ def work(jobs: _Job) -> int:
     claim_start = 0
     claim_end = 0 if portion else -1
     while row < all_rows:
-        plan = layer.passes[layer.schedule[min(all_rows - row, MAX_TILE + 1)]]
-        tile = plan.rows
+        kernel = layer.kernels[layer.schedule[min(all_rows - row, MAX_TILE + 1)]]
+        tile = kernel.rows
         rows = min(tile, all_rows - row)
         panel, prepared = scratch + tile * _SUMS_BYTES, False
         given, out = job.quantization + row * per_row, job.out + row * row_bytes
@@ -136,13 +136,25 @@ def work(jobs: _Job) -> int:
             if strip <= claim_start:
                 continue
             if not prepared:
-                invoke(plan.prepare, job.x + row * features, features, rows, tile, job.flip, panel)
+                invoke(
+                    kernel.prepare, job.x + row * features, features, rows, tile, job.flip, panel
+                )
                 prepared = True
             channels = min(STRIP, (layer.out_features - first + CHANNEL_UNIT - 1) & -CHANNEL_UNIT)
-            invoke(plan.multiply, plan.layout, panel, pitch, rows, first, channels, sums)
-            lacking = plan.corrections + first
+            invoke(kernel.multiply, kernel.layout, panel, pitch, rows, first, channels, sums)
+            lacking = kernel.corrections + first
             status |= invoke(
-                plan.finish, layers, sums, lacking, tile, rows, first, given, per_row, datatype, out
+                kernel.finish,
+                layers,
+                sums,
+                lacking,
+                tile,
+                rows,
+                first,
+                given,
+                per_row,
+                datatype,
+                out,
             )
         row += rows
     return status

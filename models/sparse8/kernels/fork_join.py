@@ -1,7 +1,8 @@
-"""Hands a stage to the threads that wait for one, without the GIL and in about a microsecond.
+"""Fork-join parallelism in compiled code: it needs no GIL, and takes about a microsecond.
 
-One caller at a time holds the mailbox. It offers seats, works itself, withdraws the seats that are
-left, and waits for the helpers that took one. So a helper that never comes holds up nothing.
+One caller at a time locks the mailbox. It offers a slot for each worker thread, works itself,
+withdraws the slots that are left, and waits for the workers that took one. So a worker that never
+comes holds up nothing.
 """
 
 from sparse8.kernels.compiler.atomics import exchange, fetch_add, peek, replace
@@ -9,10 +10,10 @@ from sparse8.kernels.compiler.jit import Kernel, inlined
 from sparse8.kernels.compiler.pointers import Bytes, Longs, address_of, at_address, invoke
 
 #: The mailbox's words. The stage takes the record, and `YIELD` gives the core to another thread.
-HELD, SEATS, FINISHED, FAULTS, STAGE, RECORD, AWAKE, GENERATION, YIELD = range(9)
+LOCK, FREE_SLOTS, FINISHED, FAULTS, STAGE, RECORD, AWAKE, GENERATION, YIELD = range(9)
 MAILBOX_WORDS = 9
-#: A helper looks for a seat this often, for some tenths of a millisecond, before it goes to sleep.
-_PATIENCE = 600
+#: A worker polls for a slot this often, for some tenths of a millisecond, before it goes to sleep.
+_SPIN_COUNT = 600
 
 
 @inlined
@@ -21,7 +22,7 @@ def run_parallel(mailbox: Longs, stage: int, record: Bytes, threads: int) -> int
 
     Returns 0, or the status of a thread that failed.
     """
-    if threads == 1 or not replace(mailbox + HELD, 0, 1):
+    if threads == 1 or not replace(mailbox + LOCK, 0, 1):
         return int(invoke(stage, record))
     mailbox[STAGE], mailbox[RECORD], mailbox[FINISHED], mailbox[FAULTS] = (
         stage,
@@ -29,13 +30,13 @@ def run_parallel(mailbox: Longs, stage: int, record: Bytes, threads: int) -> int
         0,
         0,
     )
-    exchange(mailbox + SEATS, threads - 1)
+    exchange(mailbox + FREE_SLOTS, threads - 1)
     status = invoke(stage, record)
-    helpers = threads - 1 - exchange(mailbox + SEATS, 0)
-    while peek(mailbox + FINISHED) < helpers:
+    workers = threads - 1 - exchange(mailbox + FREE_SLOTS, 0)
+    while peek(mailbox + FINISHED) < workers:
         invoke(mailbox[YIELD])
     status = status or mailbox[FAULTS]
-    exchange(mailbox + HELD, 0)
+    exchange(mailbox + LOCK, 0)
     return int(status)
 
 
@@ -46,20 +47,20 @@ def parallel_kernel(mailbox: Longs, stage: int, record: Bytes, threads: int) -> 
 
 @Kernel
 def worker_loop(mailbox: Longs) -> None:
-    """Take seats until none has been offered for a while. A summons of 0 dismisses at once."""
+    """Take slots until none has been offered for a while. A generation of 0 ends it at once."""
     fetch_add(mailbox + AWAKE, 1)
-    looks, summons = 0, peek(mailbox + GENERATION)
-    while looks < _PATIENCE and summons != 0:
-        seats = peek(mailbox + SEATS)
-        if seats > 0 and replace(mailbox + SEATS, seats, seats - 1):
+    polls, generation = 0, peek(mailbox + GENERATION)
+    while polls < _SPIN_COUNT and generation != 0:
+        slots = peek(mailbox + FREE_SLOTS)
+        if slots > 0 and replace(mailbox + FREE_SLOTS, slots, slots - 1):
             status = invoke(mailbox[STAGE], at_address(mailbox[RECORD]))
             if status != 0:
                 exchange(mailbox + FAULTS, status)
             fetch_add(mailbox + FINISHED, 1)
-            looks = 0
+            polls = 0
         else:
             invoke(mailbox[YIELD])
-            looks += 1
-        if peek(mailbox + GENERATION) != summons:
-            looks, summons = 0, peek(mailbox + GENERATION)
+            polls += 1
+        if peek(mailbox + GENERATION) != generation:
+            polls, generation = 0, peek(mailbox + GENERATION)
     fetch_add(mailbox + AWAKE, -1)

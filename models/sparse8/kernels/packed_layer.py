@@ -1,4 +1,4 @@
-"""A layer's weights as the kernels read them."""
+"""A layer's packed weights, with the kernels that were chosen for each number of rows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from sparse8.kernels.cpu import ISA
 from sparse8.kernels.layouts import LAYOUTS
 from sparse8.kernels.layouts.packing import weight_groups
 from sparse8.kernels.stages import row_output
-from sparse8.kernels.structs import LayerRecord, Pass
+from sparse8.kernels.structs import LayerRecord, TileKernel
 from sparse8.kernels.threads import SECONDS_WHEN_AWAKE, THREAD_POOL
 from sparse8.spec.state import LayerState
 from sparse8.spec.values import Array
@@ -59,7 +59,7 @@ class PackedLayer:
             "scales": self.scales,
             "biases": self.biases,
             "weight_sums": aligned_copy(sums),
-            **self._plan_passes(),
+            **self._choose_kernels(),
         }
         self._record = LayerRecord.new(
             in_features=self.in_features,
@@ -79,27 +79,31 @@ class PackedLayer:
         beside_layouts = sum(each.nbytes for each in (self._corrections, *self._arrays.values()))
         self.nbytes: int = beside_layouts + sum(layout.nbytes for layout in self._layouts)
 
-    def _plan_passes(self) -> dict[str, Array]:
-        offers = [(layout, offer) for layout in self._layouts for offer in layout.offers()]
-        chosen, cycles = planner.schedule([offer for _, offer in offers], self.out_features)
-        passes = np.zeros(len(offers), Pass.dtype)
+    def _choose_kernels(self) -> dict[str, Array]:
+        kernel_options = [
+            (layout, option) for layout in self._layouts for option in layout.kernel_options()
+        ]
+        chosen, cycles = planner.schedule(
+            [option for _, option in kernel_options], self.out_features
+        )
+        kernels = np.zeros(len(kernel_options), TileKernel.dtype)
         for index in set(chosen[1:]):
-            layout, offer = offers[index]
-            passes[index] = Pass.new(
-                rows=offer.rows,
-                prepare=offer.prepare.address,
-                multiply=offer.multiply.address,
-                finish=offer.finish.address,
+            layout, option = kernel_options[index]
+            kernels[index] = TileKernel.new(
+                rows=option.rows,
+                prepare=option.prepare.address,
+                multiply=option.multiply.address,
+                finish=option.finish.address,
                 layout=layout.record,
-                corrections=self._corrections if offer.corrections is None else offer.corrections,
+                corrections=self._corrections if option.corrections is None else option.corrections,
             )[0]
 
         sizes = [
-            driver.scratch_bytes(self.in_features, offer.rows, max(offer.rows, offer.panel_rows))
-            for _, offer in offers
+            driver.scratch_bytes(self.in_features, option.rows, max(option.rows, option.panel_rows))
+            for _, option in kernel_options
         ]
         self._scratch_bytes = [0, *accumulate((sizes[index] for index in chosen[1:]), max)]
-        self._tile = int(passes["rows"][chosen[-1]])
+        self._tile = int(kernels["rows"][chosen[-1]])
         channels = max(self.out_features, CHANNEL_UNIT)
         per_row = (self.in_features / 2 + 4 * channels) / LANES
         self._seconds = [
@@ -110,7 +114,7 @@ class PackedLayer:
         self._too_small_to_split = max(
             rows for rows, seconds in enumerate(self._seconds) if seconds < 2 * SECONDS_WHEN_AWAKE
         )
-        return {"passes": passes, "schedule": np.array(chosen, np.uint8)}
+        return {"kernels": kernels, "schedule": np.array(chosen, np.uint8)}
 
     def cost(self, rows: int) -> float:
         """Roughly how many seconds one thread needs for `rows` rows, with floats and GELU."""

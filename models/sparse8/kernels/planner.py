@@ -1,4 +1,4 @@
-"""Chooses a layer's layouts, and the passes for each row count, from estimated cycles.
+"""Chooses a layer's layouts, and the kernels for each row count, from estimated cycles.
 
 Every choice gives the same result; only the speed differs.
 """
@@ -10,12 +10,16 @@ from itertools import combinations
 from sparse8.kernels.constants import MAX_TILE, WIDE
 from sparse8.kernels.cpu import ISA
 from sparse8.kernels.layouts import LAYOUTS
-from sparse8.kernels.layouts.base import Layout, Offer, with_reading
+from sparse8.kernels.layouts.base import KernelOption, Layout, with_reading
 from sparse8.kernels.layouts.packing.weight_groups import Groups
 
 _SAMPLES, _SAMPLE_CHANNELS = 4, 64
 #: How much calls of each size count in the choice. Models mostly run many rows.
 _IMPORTANCE = {1: 0.08, 2: 0.02, 4: 0.05, 16: 0.3, MAX_TILE: 0.55}
+#: At each of these, a layer's estimate may be at most `_SLACK` times that of an unpruned one.
+_ROW_COUNTS, _SLACK = (*_IMPORTANCE, 8), 1.05
+#: Where that takes more memory than is allowed: what one more dense size is worth, as log time.
+_COST_OF_MEMORY = 0.3
 #: A second layout costs memory, so it must save this share of the time.
 _WORTHWHILE = 0.04
 #: A layer this sparse should beat a dense one at any batch, even at some cost at large ones.
@@ -28,41 +32,55 @@ _CHANNEL_BYTES = 18
 
 
 def pack_best(groups: Groups, block_size: int, sparsity: float) -> dict[str, Layout]:
-    """The best layout, or the best two if they pay and fit in memory. Tried on a sample."""
+    """The best layout, or the best two if they pay and fit in memory. Tried on a sample.
+
+    Two that don't fit are kept only where the layer would otherwise be slower than unpruned.
+    """
     sample = groups.sample(_SAMPLES, _SAMPLE_CHANNELS)
     fill = sample.fill()
     tried = {
-        name: candidate.pack(sample)
-        for name, candidate in LAYOUTS.items()
-        if fill <= candidate.most_fill and groups.in_features <= candidate.most_features
+        name: entry.pack(sample)
+        for name, entry in LAYOUTS.items()
+        if fill <= entry.most_fill and groups.in_features <= entry.most_features
     }
-    cycles = {name: _cycles_by_rows(list(layout.offers())) for name, layout in tried.items()}
+    cycles = {name: _cycles_by_rows(list(each.kernel_options())) for name, each in tried.items()}
+    sizes = {name: each.nbytes for name, each in tried.items()}
     growth = groups.stored / max(1, sample.stored)
     share_of_dense = _most_memory(block_size, sparsity)
     room = groups.channels * (share_of_dense * groups.in_features - _CHANNEL_BYTES)
     weights = sample.channels * groups.in_features
     is_sparse = 4 * fill * sample.stored <= _SPARSE_DENSITY * weights
 
-    def badness(names: Sequence[str]) -> float:
-        least = {rows: min(cycles[name][rows] for name in names) for rows in _IMPORTANCE}
-        loses = is_sparse and any(least[rows] > _dense_cycles(weights, rows) for rows in least)
-        time = sum(share * math.log1p(least[rows]) for rows, share in _IMPORTANCE.items())
+    def least(names: Sequence[str], rows: int) -> float:
+        return min(cycles[name][rows] for name in names)
+
+    def penalty(names: Sequence[str]) -> float:
+        loses = is_sparse and any(least(names, n) > _dense_cycles(weights, n) for n in _IMPORTANCE)
+        time = sum(share * math.log1p(least(names, rows)) for rows, share in _IMPORTANCE.items())
         return time + _WORTHWHILE * len(names) + _COST_OF_LOSING * loses
 
-    alone = min(([name] for name in tried), key=badness)
-    fitting = [
-        list(both)
-        for both in combinations(tried, 2)
-        if growth * sum(tried[name].nbytes for name in both) <= room
-    ]
-    best = min([alone, *fitting], key=badness)
+    def penalty_with_memory(names: Sequence[str]) -> float:
+        return penalty(names) + _COST_OF_MEMORY * sum(sizes[name] for name in names) / weights
 
-    def packed(names: list[str]) -> dict[str, Layout]:
+    def keeps_up_with_unpruned(names: Sequence[str]) -> bool:
+        if "dense" not in tried:
+            return True
+        # The dense layout skips the steps that are all zero. An unpruned layer has none.
+        unpruned = max(1, weights / sizes["dense"])
+        return all(least(names, n) <= _SLACK * unpruned * cycles["dense"][n] for n in _ROW_COUNTS)
+
+    def packed(names: Sequence[str]) -> dict[str, Layout]:
         return {n: tried[n] if sample is groups else LAYOUTS[n].pack(groups) for n in names}
 
-    layouts = packed(best)
+    ones, twos = list(combinations(tried, 1)), list(combinations(tried, 2))
+    fitting = [both for both in twos if growth * sum(sizes[name] for name in both) <= room]
+    best = min([*ones, *fitting], key=penalty)
+    if not keeps_up_with_unpruned(best):
+        return packed(min(filter(keeps_up_with_unpruned, [*ones, *twos]), key=penalty_with_memory))
+
+    layouts, alone = packed(best), min(ones, key=penalty)
     misjudged = len(best) > 1 and sum(layout.nbytes for layout in layouts.values()) > room
-    return packed(alone) if misjudged else layouts
+    return packed(alone) if misjudged and keeps_up_with_unpruned(alone) else layouts
 
 
 def _most_memory(block_size: int, sparsity: float) -> float:
@@ -78,21 +96,27 @@ def _dense_cycles(weights: int, rows: int) -> float:
     return with_reading(rows * weights / WIDE * ISA.small_dot_cycles, weights)
 
 
-def _cycles_by_rows(offers: Sequence[Offer]) -> dict[int, float]:
-    return {rows: min(-(-rows // o.rows) * o.cycles for o in offers) for rows in _IMPORTANCE}
+def _cycles_by_rows(kernel_options: Sequence[KernelOption]) -> dict[int, float]:
+    return {
+        rows: min(-(-rows // o.rows) * o.cycles for o in kernel_options) for rows in _ROW_COUNTS
+    }
 
 
-def schedule(offers: Sequence[Offer], overhead: float) -> tuple[list[int], list[float]]:
-    """For 0 to MAX_TILE + 1 rows left: the pass to run next, and the cycles of all that are left.
+def schedule(
+    kernel_options: Sequence[KernelOption], overhead: float
+) -> tuple[list[int], list[float]]:
+    """For 0 to MAX_TILE + 1 rows left: the kernel to run next, and the cycles of all that are left.
 
-    `overhead` is what each pass costs besides its multiply.
+    `overhead` is what each tile costs besides its multiply.
     """
     chosen, cycles = [0], [0.0]
     for rows in range(1, MAX_TILE + 1):
-        totals = [o.cycles + overhead + cycles[max(0, rows - o.rows)] for o in offers]
-        # Of equal plans, prefer the one that starts with the widest pass.
-        best = min(range(len(offers)), key=lambda at: (round(totals[at]), -offers[at].rows))
+        totals = [o.cycles + overhead + cycles[max(0, rows - o.rows)] for o in kernel_options]
+        # Of equal plans, prefer the one that starts with the widest tile.
+        best = min(
+            range(len(kernel_options)), key=lambda at: (round(totals[at]), -kernel_options[at].rows)
+        )
         chosen.append(best)
         cycles.append(totals[best])
-    per_row = [(o.cycles + overhead) / o.rows for o in offers]
+    per_row = [(o.cycles + overhead) / o.rows for o in kernel_options]
     return [*chosen, per_row.index(min(per_row))], cycles

@@ -13,8 +13,8 @@ class RowQuantization(Struct):
     activation: Int32
 
 
-class Pass(Struct):
-    """One way to multiply a tile of rows: its three stages and the layout that they read."""
+class TileKernel(Struct):
+    """The kernel for a tile of rows: its three stages and the layout that they read."""
 
     rows: int
     prepare: int
@@ -28,8 +28,8 @@ class Pass(Struct):
 class LayerRecord(Struct):
     in_features: int
     out_features: int
-    #: By the number of rows left, up to MAX_TILE + 1: the pass to run next.
-    passes: Pass
+    #: By the number of rows left, up to MAX_TILE + 1: the kernel to run next.
+    kernels: TileKernel
     schedule: Bytes
     #: The addresses of `driver.work` and `row_output.finish`.
     work: int

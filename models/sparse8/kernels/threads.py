@@ -1,4 +1,4 @@
-"""Splits one large call over a pool of threads."""
+"""The thread pool that shares large calls, and the number of cores that it may use."""
 
 import ctypes
 import math
@@ -94,7 +94,7 @@ class ThreadPool:
             self._executor.submit(wake)
 
     def stop_spinning(self) -> None:
-        """Let the helpers sleep at once, because other threads need their cores."""
+        """Let the workers sleep at once, because other threads need their cores."""
         self._words[GENERATION] = 0
 
     def run_parallel(self, stage: Stage, record: Array, threads: int) -> int:

@@ -71,11 +71,11 @@ class SparseLinear(Immutable):
         x: Array, layers: Sequence["SparseLinear"], plans: Sequence[LayerPlan]
     ) -> list[Array]:
         """Layers that read one input. Neighbours that quantize it alike do so once."""
-        outputs, last_way = [], None
+        outputs, last_key = [], None
         for layer, plan in zip(layers, plans, strict=True):
-            if (layer.in_features, plan.way_in) != last_way:
+            if (layer.in_features, plan.input_key) != last_key:
                 data, table, rows = layer._quantized(x, plan)
-                last_way = layer.in_features, plan.way_in
+                last_key = layer.in_features, plan.input_key
             given = table if plan.is_dynamic else plan.quantization
             outputs.append(
                 layer._multiply(data, given, plan, x.shape[:-1] + layer._row_shape, rows)
@@ -143,10 +143,10 @@ class SparseLinear(Immutable):
         out = np.empty(shape, plan.call.output_dtype)
         flip = FLIP_INT8 if plan.call.input_dtype is np.int8 else FLIP_UINT8
         if rows and (status := self._packed.multiply(data, flip, table, plan.datatype, out, rows)):
-            self._refuse_if_at_fault(status, table, plan, out)
+            self._raise_for_status(status, table, plan, out)
         return out
 
-    def _refuse_if_at_fault(self, status: int, table: Array, plan: LayerPlan, out: Array) -> None:
+    def _raise_for_status(self, status: int, table: Array, plan: LayerPlan, out: Array) -> None:
         if status == constants.OUTPUT_NOT_FINITE:
             rule = "finite, but these scales and biases overflow float32"
             values.require(np.isfinite(out), out, "output", rule, TensorError)

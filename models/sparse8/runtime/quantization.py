@@ -74,11 +74,11 @@ def _eight_bits(dtype: Any) -> np.dtype[Any]:
 def quantize(x: Any, scale: float, zero_point: int, dtype: DTypeLike = np.uint8) -> Array:
     """clip(rint(x * (1 / scale)) + zero_point), as uint8 or int8."""
     dtype = _eight_bits(dtype)
-    pair = given_qparams(scale, zero_point, dtype)
+    qparams = given_qparams(scale, zero_point, dtype)
     x = values.numbers(x, "x", TensorError)
     out = np.empty(x.shape, dtype)
     if kernels.quantize.call(
-        values.contiguous_float32(x), x.size, *pair, zero_point_shift(dtype), out
+        values.contiguous_float32(x), x.size, *qparams, zero_point_shift(dtype), out
     ):
         values.finite_floats(x, "x", TensorError)
     return out
@@ -89,9 +89,11 @@ def dequantize(q: Any, scale: float, zero_point: int) -> Array:
     q = values.numbers(q, "q", TensorError)
     if q.dtype not in (np.uint8, np.int8):
         raise TensorError(f"q is of type {q.dtype}; it must be uint8 or int8")
-    pair = given_qparams(scale, zero_point, q.dtype)
+    qparams = given_qparams(scale, zero_point, q.dtype)
     out = np.empty(q.shape, np.float32)
-    kernels.dequantize.call(np.ascontiguousarray(q), q.size, *pair, zero_point_shift(q.dtype), out)
+    kernels.dequantize.call(
+        np.ascontiguousarray(q), q.size, *qparams, zero_point_shift(q.dtype), out
+    )
     return out
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sparse8.advice import option
 from sparse8.errors import ParameterError, TensorError, shown
 from sparse8.spec import values
 from sparse8.spec.activations import NONE
@@ -45,7 +46,7 @@ def resolve(
             raise ParameterError(f"the parameter {shown(name)} is unknown; they are {known}")
     given = {name: value for name, value in parameters.items() if value is not None}
     arriving = _input_dtype(dtype)
-    carried = _pair(given, "input", arriving)
+    carried = _qparams(given, "input", arriving)
     dynamic = _choice(given, "dynamic")
     options = dynamic_options(given)
     last_activation = _choice(given, "activation")
@@ -58,7 +59,7 @@ def resolve(
         input_qparams = carried or (None if is_float and mode else stored.qparams("input"))
         if not (input_qparams or is_float):
             raise ParameterError(
-                f"{dtype} input needs input_scale and input_zero_point; "
+                f"{dtype} input needs {_qparams_names('input')}; "
                 "the layer stores none, so give them in the call"
             )
         if position == len(layers):
@@ -74,16 +75,21 @@ def resolve(
         calls.append(LayerCall(arriving, input_qparams, by_row, rule, activation, leaving, carried))
         arriving = leaving
 
-    _refuse_the_idle(given, calls)
+    _refuse_unused(given, calls)
     return calls
 
 
-def _pair(given: Mapping[str, Any], side: str, dtype: Any) -> QParams | None:
+def _qparams_names(side: str) -> str:
+    return f"{option(f'{side}_scale')} and {option(f'{side}_zero_point')}"
+
+
+def _qparams(given: Mapping[str, Any], side: str, dtype: Any) -> QParams | None:
     names = f"{side}_scale", f"{side}_zero_point"
     for name, other in (names, names[::-1]):
         if name in given and other not in given:
             raise ParameterError(
-                f"{name} is {shown(given[name])} but {other} is absent; give both or neither"
+                f"{option(name)} is {shown(given[name])} but {option(other)} is absent; "
+                "give both or neither"
             )
     if names[0] not in given:
         return None
@@ -93,7 +99,7 @@ def _pair(given: Mapping[str, Any], side: str, dtype: Any) -> QParams | None:
 def _choice(given: Mapping[str, Any], name: str) -> str | None:
     if name not in given:
         return None
-    return values.choice(given[name], name, PARAMETERS[name].choices, ParameterError)
+    return values.choice(given[name], option(name), PARAMETERS[name].choices, ParameterError)
 
 
 def _input_dtype(dtype: np.dtype[Any]) -> type[np.generic]:
@@ -107,44 +113,45 @@ def _input_dtype(dtype: np.dtype[Any]) -> type[np.generic]:
 def _output(
     given: Mapping[str, Any], stored: Defaults, integer_input: bool
 ) -> tuple[str, QParams | None]:
-    """The last layer's datatype and output pair."""
+    """The last layer's datatype and output qparams."""
     quantized = "output_scale" in given or (integer_input and stored.output_scale is not None)
     datatype = _choice(given, "output_datatype")
     datatype = datatype or ("UINT8" if quantized else "FP32")
-    pair = _pair(given, "output", DATATYPES[datatype])
+    qparams = _qparams(given, "output", DATATYPES[datatype])
     if datatype in ("FP32", "INT32"):
-        if pair:
+        if qparams:
             raise ParameterError(
-                f"output_scale and output_zero_point have no effect with output_datatype "
+                f"{_qparams_names('output')} have no effect with {option('output_datatype')} "
                 f"{datatype}; leave them out, or ask for UINT8 or INT8"
             )
         return datatype, None
-    pair = pair or stored.qparams("output")
-    if not pair:
+    qparams = qparams or stored.qparams("output")
+    if not qparams:
         raise ParameterError(
-            f"output_datatype is {datatype}, which needs output_scale and output_zero_point; "
+            f"{option('output_datatype')} is {datatype}, which needs {_qparams_names('output')}; "
             "the layer stores none, so give them in the call"
         )
-    return datatype, pair
+    return datatype, qparams
 
 
-def _refuse_the_idle(given: Mapping[str, Any], calls: Sequence[LayerCall]) -> None:
+def _refuse_unused(given: Mapping[str, Any], calls: Sequence[LayerCall]) -> None:
     if all(call.input_qparams for call in calls):
         for name in ("dynamic", *DYNAMIC_OPTIONS):
             if given.get(name):
                 raise ParameterError(
-                    f"{name} is {shown(given[name])}, which has no effect: no layer chooses its "
-                    "input pair here. One does for float input with no input pair in the call, "
-                    "if it stores none or dynamic is given"
+                    f"{option(name)} is {shown(given[name])}, which has no effect: no layer "
+                    "quantizes its input dynamically here. That takes float input, and no "
+                    f"{option('input_scale')} in the call; a layer that stores one also needs "
+                    f"{option('dynamic')}"
                 )
     if calls[-1].output_dtype is np.int32:
         if not calls[-1].input_qparams:
             raise ParameterError(
-                "output_datatype is INT32, which needs input_scale and input_zero_point: "
-                "sums under a pair that was chosen from the data have no meaning"
+                f"{option('output_datatype')} is INT32, which needs {_qparams_names('input')}: "
+                "after dynamic quantization, the scale of the sums would be unknown"
             )
         if given.get("activation", NONE) != NONE:
             raise ParameterError(
-                f"activation is {shown(given['activation'])}, which has no effect with "
-                "output_datatype INT32; leave it out"
+                f"{option('activation')} is {shown(given['activation'])}, which has no effect with "
+                f"{option('output_datatype')} INT32; leave it out"
             )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparse8.advice import option
 from sparse8.errors import ParameterError
 from sparse8.spec import values
 from sparse8.spec.activations import ACTIVATIONS
@@ -19,7 +20,7 @@ DATATYPES: dict[str, type[np.generic]] = {
     "INT32": np.int32,
 }
 DYNAMIC_MODES = ("tensor", "row")
-#: Whose way of choosing a pair a layer follows.
+#: Whose formula for dynamic quantization a layer follows.
 DYNAMIC_RULES = ("pytorch", "onnx")
 
 
@@ -35,11 +36,13 @@ PARAMETERS = {
     "output_scale": Parameter(float, "The output's scale; give it with its zero point."),
     "output_zero_point": Parameter(int, "The output's zero point."),
     "output_datatype": Parameter(str, "The type of the output.", tuple(DATATYPES)),
-    "activation": Parameter(str, "What follows the last layer.", tuple(ACTIVATIONS)),
-    "dynamic": Parameter(str, "Choose the input's pair from the data.", DYNAMIC_MODES),
-    "preserve_sparsity": Parameter(bool, "Choose a symmetric range."),
-    "force_scale_power_of_two": Parameter(bool, "Choose a scale that is a power of two."),
-    "reduce_range": Parameter(bool, "Choose for seven bits."),
+    "activation": Parameter(str, "The activation after the last layer.", tuple(ACTIVATIONS)),
+    "dynamic": Parameter(
+        str, "Quantize the input dynamically, by tensor or by row.", DYNAMIC_MODES
+    ),
+    "preserve_sparsity": Parameter(bool, "Dynamic quantization uses a symmetric range."),
+    "force_scale_power_of_two": Parameter(bool, "Dynamic scales are powers of two."),
+    "reduce_range": Parameter(bool, "Dynamic quantization uses seven bits."),
 }
 #: The parameters that shape a dynamic choice, each with its bit in a set of them.
 DYNAMIC_OPTIONS = {
@@ -73,9 +76,9 @@ def zero_point_shift(dtype: Any) -> int:
 
 def given_qparams(scale: Any, zero_point: Any, dtype: Any, prefix: str = "") -> QParams:
     shift = zero_point_shift(dtype)
-    field = f"{prefix}zero_point"
+    field = option(f"{prefix}zero_point")
     return (
-        values.scale(scale, f"{prefix}scale", ParameterError),
+        values.scale(scale, option(f"{prefix}scale"), ParameterError),
         values.integer(zero_point, field, -shift, 255 - shift, ParameterError) + shift,
     )
 
@@ -84,5 +87,5 @@ def dynamic_options(given: Mapping[str, Any]) -> int:
     return sum(
         bit
         for name, bit in DYNAMIC_OPTIONS.items()
-        if values.boolean(given.get(name, False), name, ParameterError)
+        if values.boolean(given.get(name, False), option(name), ParameterError)
     )

@@ -3,7 +3,7 @@
 from sparse8.kernels.cpu.path import CpuPath
 from sparse8.kernels.cpu.x86 import (
     X86_64_V3,
-    dot_by_pairs,
+    dot_with_sign_trick,
     dot_without_saturating,
     pick_bytes,
     pick_of_8,
@@ -16,7 +16,7 @@ AVX2 = CpuPath(
     features=X86_64_V3,
     lanes=8,
     streams=2,
-    dot=dot_by_pairs,
+    dot=dot_with_sign_trick,
     pick=pick_of_8,
     pick_bytes=pick_bytes,
     window=8,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from sparse8.kernels.cpu.avx512vnni import AVX512_VNNI
 from sparse8.kernels.cpu.x86 import (
     X86_64_V4,
-    dot_by_pairs,
+    dot_with_sign_trick,
     dot_without_saturating,
 )
 
@@ -13,7 +13,7 @@ AVX512 = replace(
     AVX512_VNNI,
     name="avx512",
     features=X86_64_V4,
-    dot=dot_by_pairs,
+    dot=dot_with_sign_trick,
     bound_by_loads=False,
     small_dot=dot_without_saturating,
     panel_bytes=24 * 1024,

@@ -32,7 +32,7 @@ class CpuPath:
     bound_by_loads: bool = False
     #: Whether `dot` takes x - 128 as int8, rather than x as uint8.
     signed_input: bool = True
-    #: Where the instructions saturate, `dot` needs the sign trick. This cheaper one takes pairs of
+    #: Where the instructions saturate, `dot` needs the sign trick. This cheaper one takes steps'
     #: x and weights, and is exact on small weights: see `layouts/packing/int16_accumulation.py`.
     small_dot: Callable[[Builder, Value, Sequence[tuple[Value, Value]]], Value] | None = None
     #: A layer keeps two layouts only within this share of its dense size.

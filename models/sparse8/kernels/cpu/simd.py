@@ -46,13 +46,13 @@ def _dot_small(codegen: Codegen, sums: Argument, *operands: Argument) -> Value:
 
 @primitive(_register)
 def dot_small(codegen: Codegen, sums: Argument, x: Argument, weights: Argument) -> Value:
-    """`dot`, for weights whose pairs cannot saturate. It never uses the sign trick."""
+    """`dot`, for weights so small that no 16-bit lane saturates. It never uses the sign trick."""
     return _dot_small(codegen, sums, x, weights)
 
 
 @primitive(_register)
-def dot_couple(codegen: Codegen, sums: Argument, *two_steps: Argument) -> Value:
-    """`dot_small` for the x and weights of two steps that are a couple."""
+def dot_acc16(codegen: Codegen, sums: Argument, *two_steps: Argument) -> Value:
+    """`dot_small` for the x and weights of two acc16 steps, widened once."""
     return _dot_small(codegen, sums, *two_steps)
 
 

@@ -24,7 +24,7 @@ def dot_vnni(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
     return llvm.call(builder, name, sums.type, sums, x, weights)
 
 
-def dot_by_pairs(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
+def dot_with_sign_trick(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:
     """`vpmaddubsw` saturates on uint8 x int8, but never on |weight| x int8: the *sign trick*.
 
     So x becomes x - 128, and takes the weight's sign. Negating -128 would overflow, hence ~x, which
@@ -47,11 +47,11 @@ def dot_without_saturating(
     words = ir.VectorType(I16, size // 2)
     add_bytes, add_words = _MULTIPLY_ADD[size]
     products = (
-        llvm.call(builder, add_bytes, words, *(llvm.view(builder, each, I8) for each in pair))
-        for pair in factors
+        llvm.call(builder, add_bytes, words, *(llvm.view(builder, each, I8) for each in step))
+        for step in factors
     )
-    pairs = reduce(builder.add, products)
-    return builder.add(sums, llvm.call(builder, add_words, sums.type, pairs, llvm.filled(words, 1)))
+    acc16 = reduce(builder.add, products)
+    return builder.add(sums, llvm.call(builder, add_words, sums.type, acc16, llvm.filled(words, 1)))
 
 
 def pick_bytes(builder: Builder, window: Value, indices: Value) -> Value:

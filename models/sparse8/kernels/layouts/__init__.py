@@ -15,7 +15,7 @@ from sparse8.kernels.layouts.windowed import Windowed
 _NARROW_BLOCKS = 0.7
 
 
-class Candidate(NamedTuple):
+class LayoutEntry(NamedTuple):
     pack: Callable[[Groups], Layout]
     #: It is not tried on layers whose groups are fuller than this, or that are wider.
     most_fill: float = 1.0
@@ -23,14 +23,15 @@ class Candidate(NamedTuple):
 
 
 LAYOUTS = {
-    "dense": Candidate(dense.Dense, most_features=dense.MOST_FEATURES),
-    "windowed": Candidate(Windowed),
-    "sorted": Candidate(partial(Windowed, by_length=True)),
-    "shuffled": Candidate(shuffled.Shuffled, _NARROW_BLOCKS, shuffled.MOST_FEATURES),
-    "grouped": Candidate(Grouped),
-    "grouped4": Candidate(partial(Grouped, height=4)),
+    "dense": LayoutEntry(dense.Dense, most_features=dense.MOST_FEATURES),
+    "windowed": LayoutEntry(Windowed),
+    "sorted": LayoutEntry(partial(Windowed, by_length=True)),
+    "shuffled": LayoutEntry(shuffled.Shuffled, _NARROW_BLOCKS, shuffled.MOST_FEATURES),
+    "grouped": LayoutEntry(Grouped),
+    "grouped2": LayoutEntry(partial(Grouped, height=2)),
+    "grouped4": LayoutEntry(partial(Grouped, height=4)),
     **{
-        f"gathered{height}": Candidate(partial(gathered.Gathered, height=height), _NARROW_BLOCKS)
+        f"gathered{height}": LayoutEntry(partial(gathered.Gathered, height=height), _NARROW_BLOCKS)
         for height in gathered.HEIGHTS
     },
 }

@@ -1,4 +1,4 @@
-"""What a layout must supply."""
+"""The interface of a weight layout."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from sparse8.spec.values import Array
 _BYTES_A_CYCLE = 14
 
 
-class Offer(NamedTuple):
-    """A pass that a layout can run: its rows, its three stages and its estimated cycles."""
+class KernelOption(NamedTuple):
+    """A kernel that a layout has for a tile of rows: its three stages and estimated cycles."""
 
     rows: int
     prepare: Stage
@@ -36,7 +36,7 @@ class Layout(ABC):
     record: Array
 
     @abstractmethod
-    def offers(self) -> Iterator[Offer]: ...
+    def kernel_options(self) -> Iterator[KernelOption]: ...
 
     @abstractmethod
     def unpack(self, first: int, last: int) -> tuple[Array, Array, Array]:

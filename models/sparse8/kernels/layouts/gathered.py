@@ -1,9 +1,9 @@
-"""A row in each lane, for blocks narrower than a group. A step names any four features.
+"""For many rows, and blocks narrower than four weights. A step names any four features.
 
     features 3 9 10 31 | channel a: w w w w | channel a + 1: w w w w | ...
 
 Their bytes are interleaved into groups once, and shared by the channels of a band. Any features
-may share a step, so they are matched such that no pair of weights can saturate.
+may share a step, so they are matched such that no 16-bit lane can saturate.
 """
 
 from collections.abc import Iterator
@@ -16,14 +16,14 @@ from sparse8.kernels.compiler.pointers import Bytes, Ints, Longs, Shorts, local
 from sparse8.kernels.compiler.vector import broadcast, load, registers, store
 from sparse8.kernels.constants import LANES, SATURATES, STREAMS, STRIP, WIDE
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.simd import dot_couple, dot_small, interleave, zeros
-from sparse8.kernels.layouts.base import Offer
+from sparse8.kernels.cpu.simd import dot_acc16, dot_small, interleave, zeros
+from sparse8.kernels.layouts.base import KernelOption
 from sparse8.kernels.layouts.packing.channel_interleaving import merge_bands
-from sparse8.kernels.layouts.packing.int16_accumulation import couple, small_corrections
+from sparse8.kernels.layouts.packing.int16_accumulation import match_acc16_steps, zero_corrections
 from sparse8.kernels.layouts.packing.sliced_ellpack import (
     RUN_HEAD,
-    RunLayout,
-    RunsRecord,
+    EllpackRecord,
+    SlicedEllpack,
     Steps,
     chunk_features,
     cut_at_chunks,
@@ -40,23 +40,23 @@ _TALL_LANES = _TALL_REGISTERS * LANES
 _TOTALS, _DEEPEST = 4 * STREAMS, 4
 #: A column is the feature's offset in the narrowest panel, so that a load can scale it to any.
 _STRIDE = 16
-#: A pass's rows, and the bytes that each feature has in its panel.
+#: A tile's rows, and the bytes that each feature has in its panel.
 _TILES = {_STRIDE: _STRIDE, WIDE // 2: WIDE, WIDE: WIDE}
 
 
-class Gathered(RunLayout):
+class Gathered(SlicedEllpack):
     def __init__(self, groups: Groups, height: int) -> None:
         chunk = chunk_features(groups.in_features, WIDE)
         super().__init__(_in_fours(_columns(groups, height), chunk), 1, chunk, stride=_STRIDE)
-        self._corrections = small_corrections(groups.channels)
+        self._corrections = zero_corrections(groups.channels)
 
-    def offers(self) -> Iterator[Offer]:
+    def kernel_options(self) -> Iterator[KernelOption]:
         height, depth = self.height, min(self.height, _DEEPEST)
         if height > 1:
             step = 3.5 + _TALL_REGISTERS * ISA.small_dot_cycles
             cycles = self._cycles(1, step, step)
             stages = input_panels.by_feature[_STRIDE], _one_row, row_output.finish
-            yield Offer(1, *stages, cycles, self._corrections, panel_rows=_STRIDE)
+            yield KernelOption(1, *stages, cycles, self._corrections, panel_rows=_STRIDE)
         for tile in _tiles(depth):
             interleaving = (3.5 if tile == _TILES[tile] else 2.5) * height / depth
             dots = height * (ISA.weight_cycles / 2 + tile / LANES * ISA.small_dot_cycles)
@@ -66,7 +66,7 @@ class Gathered(RunLayout):
                 _gathered(tile, depth),
                 panel_output.finish,
             )
-            yield Offer(tile, *stages, cycles, self._corrections, panel_rows=_TILES[tile])
+            yield KernelOption(tile, *stages, cycles, self._corrections, panel_rows=_TILES[tile])
 
     def _features(self, columns: Array) -> Array:
         return columns // _STRIDE
@@ -85,16 +85,16 @@ def _columns(groups: Groups, height: int) -> Steps:
 
 def _in_fours(columns: Steps, chunk: int) -> Steps:
     pieces = cut_at_chunks(columns, chunk)
-    order, coupled = couple(columns.weights, 1, pieces.firsts, pieces.lengths)
-    # A column with no partner shares its pair with zeros.
-    slots = 2 * pieces.lengths - coupled if SATURATES else pieces.lengths
+    order, acc16 = match_acc16_steps(columns.weights, 1, pieces.firsts, pieces.lengths)
+    # A column with no partner shares its 16-bit lane with zeros.
+    slots = 2 * pieces.lengths - acc16 if SATURATES else pieces.lengths
     targets = np.append(0, np.cumsum(-(-slots // 4)))
     height = columns.weights.shape[1]
     features = np.empty((targets[-1], 4), np.int32)
     weights = np.zeros((targets[-1], height), np.int32)
     _place_columns.call(
         *(columns.places, columns.weights, height, len(slots), pieces.firsts, pieces.lengths),
-        *(order, coupled, targets, features, weights),
+        *(order, acc16, targets, features, weights),
     )
     first_pieces = np.searchsorted(pieces.channels, height * np.arange(len(columns.starts)))
     return Steps(targets[first_pieces], features, weights, unit=1)
@@ -136,7 +136,7 @@ def _place_columns(
     firsts: Longs,
     lengths: Longs,
     order: Ints,
-    coupled: Longs,
+    acc16: Longs,
     targets: Longs,
     features: Ints,
     weights: Bytes,
@@ -151,12 +151,18 @@ def _place_columns(
             target = weights + ((slot & -4) * height + (slot & 3))
             for channel in range(height):
                 target[4 * channel] = source[column * height + channel]
-            slot += 2 if SATURATES and at >= coupled[piece] else 1
+            slot += 2 if SATURATES and at >= acc16[piece] else 1
 
 
 @Stage
 def _one_row(
-    record: RunsRecord, panel: Bytes, pitch: int, rows: int, first: int, channels: int, sums: Ints
+    record: EllpackRecord,
+    panel: Bytes,
+    pitch: int,
+    rows: int,
+    first: int,
+    channels: int,
+    sums: Ints,
 ) -> int:
     """A channel in each lane. Lanes past the band are masked."""
     layout = record[0]
@@ -200,7 +206,7 @@ def _gathered(tile: int, depth: int) -> Stage:
     count, interleaved = depth * width, span // LANES
 
     def gathered(
-        record: RunsRecord,
+        record: EllpackRecord,
         panel: Bytes,
         pitch: int,
         rows: int,
@@ -214,7 +220,7 @@ def _gathered(tile: int, depth: int) -> Stage:
         for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
             run = layout.runs + index * (RUN_HEAD + 1)
             chunk = panel + run[0] * span
-            start, lone, end = steps_of(run, 1)
+            start, acc32, end = steps_of(run, 1)
             for top in range(0, height, depth):
                 target = sums + (run[RUN_HEAD] + top) * tile
                 totals = registers(zeros(), count)
@@ -222,7 +228,7 @@ def _gathered(tile: int, depth: int) -> Stage:
                     for at in range(count):
                         totals[at] = load(target + at * LANES, LANES)
                 features, values = columns + 4 * start, weights + (start * height + top)
-                for _ in range((lone - start) >> 1 if SATURATES else 0):
+                for _ in range((acc32 - start) >> 1 if SATURATES else 0):
                     interleave(
                         x,
                         load(_line(chunk, features, 0, span), span),
@@ -242,9 +248,9 @@ def _gathered(tile: int, depth: int) -> Stage:
                         for_y = broadcast(values[height + channel], LANES)
                         for part in range(width):
                             at = channel * width + part
-                            totals[at] = dot_couple(totals[at], x[part], for_x, y[part], for_y)
+                            totals[at] = dot_acc16(totals[at], x[part], for_x, y[part], for_y)
                     features, values = features + 8, values + 2 * height
-                for _ in range(end - lone):
+                for _ in range(end - acc32):
                     interleave(
                         x,
                         load(_line(chunk, features, 0, span), span),

@@ -1,9 +1,9 @@
-"""A row in each lane, for many rows. A step has one group for each of a few bands.
+"""For many rows and blocks four weights wide. A lane is a row. A step has a group for each band.
 
     band a: the group's place, w w w w | band b: the group's place, w w w w
 
-A band is one channel, or four that share their places and so their loads of the panel. A place is
-the group's byte offset in a panel that is one register wide.
+A band is one channel, or two or four that share their places and so their loads of the panel. A
+place is the group's byte offset in a panel that is one register wide.
 """
 
 from collections.abc import Iterator
@@ -22,13 +22,13 @@ from sparse8.kernels.constants import (
     STRIP,
 )
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.simd import dot, dot_couple, first_lanes, gather, spread, zeros
-from sparse8.kernels.layouts.base import Offer
+from sparse8.kernels.cpu.simd import dot, dot_acc16, first_lanes, gather, spread, zeros
+from sparse8.kernels.layouts.base import KernelOption
 from sparse8.kernels.layouts.packing.channel_interleaving import merge_bands
 from sparse8.kernels.layouts.packing.sliced_ellpack import (
     RUN_HEAD,
-    RunLayout,
-    RunsRecord,
+    EllpackRecord,
+    SlicedEllpack,
     Steps,
     chunk_features,
     column_at,
@@ -38,7 +38,7 @@ from sparse8.kernels.layouts.packing.weight_groups import Groups
 from sparse8.kernels.stages import input_panels, panel_output, row_output
 from sparse8.spec.values import Array
 
-HEIGHTS = 1, 4
+HEIGHTS = 1, 2, 4
 #: The registers that hold sums. Where there is room, a last tile may be one register wider.
 _TOTALS = GROUPED_STREAMS * (GROUPED_TILE // LANES + (not ISA.bound_by_loads))
 #: What it costs that tile that a chunk of its panel overfills the cache.
@@ -46,23 +46,23 @@ _OVERFILLED = 1.08
 _GATHER_CYCLES = 0.6
 
 
-class Grouped(RunLayout):
+class Grouped(SlicedEllpack):
     def __init__(self, groups: Groups, height: int = 1) -> None:
         bands = merge_bands(groups, height)
         steps = Steps(bands.starts, bands.windows[:, None], bands.weights, unit=4)
         chunk = chunk_features(groups.in_features, GROUPED_TILE)
         super().__init__(steps, _streams(height), chunk, stride=4 * LANES)
 
-    def offers(self) -> Iterator[Offer]:
+    def kernel_options(self) -> Iterator[KernelOption]:
         streams = _streams(self.height)
         for tile, multiply in MULTIPLIES[self.height].items():
             dots = ISA.weight_cycles + tile / LANES * ISA.dot_cycles
-            coupled_dots = ISA.weight_cycles / 3 + tile / LANES * ISA.small_dot_cycles
+            acc16_dots = ISA.weight_cycles / 2 + tile / LANES * ISA.small_dot_cycles
             shared_loads = ISA.shared_load_cycles * (1 - 1 / self.height) * tile / LANES
             step = streams * self.height * (dots - shared_loads)
-            coupled = streams * self.height * (coupled_dots - shared_loads)
-            cycles = self._cycles(tile, step, coupled) * (_OVERFILLED if tile > GROUPED_TILE else 1)
-            yield Offer(
+            acc16 = streams * self.height * (acc16_dots - shared_loads)
+            cycles = self._cycles(tile, step, acc16) * (_OVERFILLED if tile > GROUPED_TILE else 1)
+            yield KernelOption(
                 tile,
                 input_panels.by_group,
                 multiply,
@@ -74,7 +74,9 @@ class Grouped(RunLayout):
         step = streams * _GATHER_CYCLES + lines / LANES * (ISA.weight_cycles + ISA.dot_cycles)
         cycles = self._cycles(4 * LANES // self.height, step, step)
         one_row = _ONE_ROW[self.height]
-        yield Offer(1, input_panels.repeated, one_row, row_output.finish, cycles, panel_rows=LANES)
+        yield KernelOption(
+            1, input_panels.repeated, one_row, row_output.finish, cycles, panel_rows=LANES
+        )
 
     def _features(self, columns: Array) -> Array:
         return np.asarray(columns // LANES + np.arange(4))
@@ -90,7 +92,7 @@ def _grouped(tile: int, height: int) -> Stage:
     count = lines * width
 
     def grouped(
-        record: RunsRecord,
+        record: EllpackRecord,
         panel: Bytes,
         pitch: int,
         rows: int,
@@ -104,7 +106,7 @@ def _grouped(tile: int, height: int) -> Stage:
         for index in range(layout.starts[first // STRIP], layout.starts[first // STRIP + 1]):
             run = layout.runs + index * (RUN_HEAD + streams)
             chunk = panel + run[0] * tile
-            start, lone, end = steps_of(run, streams)
+            start, acc32, end = steps_of(run, streams)
             totals = registers(zeros(), count)
             if run[0]:
                 for line in range(lines):
@@ -112,7 +114,7 @@ def _grouped(tile: int, height: int) -> Stage:
                     for part in range(width):
                         totals[line * width + part] = load(source + part * LANES, LANES)
             places, values = columns + start * streams, weights + start * lines
-            for _ in range((lone - start) >> 1 if SATURATES else 0):
+            for _ in range((acc32 - start) >> 1 if SATURATES else 0):
                 for line in range(lines):
                     x = retyped(chunk + places[line // height] * width, np.int32)
                     y = retyped(chunk + places[streams + line // height] * width, np.int32)
@@ -120,7 +122,7 @@ def _grouped(tile: int, height: int) -> Stage:
                     for_y = broadcast(values[lines + line], LANES)
                     for part in range(width):
                         at, offset = line * width + part, part * LANES
-                        totals[at] = dot_couple(
+                        totals[at] = dot_acc16(
                             totals[at],
                             load(x + offset, LANES),
                             for_x,
@@ -128,7 +130,7 @@ def _grouped(tile: int, height: int) -> Stage:
                             for_y,
                         )
                 places, values = places + 2 * streams, values + 2 * lines
-            for _ in range(end - lone):
+            for _ in range(end - acc32):
                 spread(weight, values, lines)
                 for line in range(lines):
                     x = retyped(chunk + column_at(places, line // height) * width, np.int32)
@@ -153,7 +155,7 @@ def _one_row(height: int) -> Stage:
     lines = streams * height
 
     def one_row(
-        record: RunsRecord,
+        record: EllpackRecord,
         panel: Bytes,
         pitch: int,
         rows: int,

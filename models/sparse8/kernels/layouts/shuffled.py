@@ -1,10 +1,10 @@
-"""A channel in each lane, for single weights. A lane picks any four bytes of a window of 16.
+"""For few rows and unstructured sparsity. A lane is a channel, and picks four of 16 bytes.
 
     channel 0  a . . b . . . . . c . . . . . . | . . d      picks 0 3 9 0    weights a b c 0
     channel 1  . e . . . f g . . . . . h . i . | . . .      picks 1 5 6 12   weights e f g h
 
 The next step's window starts at the first weight that is left: here, i. A pick takes four bits, so
-two steps share a register of them. No pair of weights in a step can saturate.
+two steps share a register of them. No 16-bit lane of a step can saturate.
 """
 
 from collections.abc import Iterator
@@ -26,8 +26,8 @@ from sparse8.kernels.compiler.vector import load, registers, store
 from sparse8.kernels.constants import LANES, MAX_TILE, SATURATES, SUMS_PITCH, WIDE
 from sparse8.kernels.cpu import ISA
 from sparse8.kernels.cpu.simd import dot_small, nibbles, pick_bytes, zeros
-from sparse8.kernels.layouts.base import Layout, Offer, with_reading
-from sparse8.kernels.layouts.packing.int16_accumulation import MOST_LOAD, small_corrections
+from sparse8.kernels.layouts.base import KernelOption, Layout, with_reading
+from sparse8.kernels.layouts.packing.int16_accumulation import MAX_LANE_SUM, zero_corrections
 from sparse8.kernels.layouts.packing.weight_groups import Groups, nonzero_weights
 from sparse8.kernels.stages import input_panels, row_output
 from sparse8.spec.values import Array
@@ -54,19 +54,19 @@ class Shuffled(Layout):
         self._picks = aligned_zeros((steps // 2, LANES, 4), np.uint8)
         self._weights = aligned_zeros((steps, LANES, 4), np.int8)
         _fill.call(*source, True, starts, self._windows, self._picks, self._weights)
-        self._corrections = small_corrections(groups.channels)
+        self._corrections = zero_corrections(groups.channels)
         self.record = _ShuffledRecord.new(
             starts=starts, windows=self._windows, picks=self._picks, weights=self._weights
         )
 
-    def offers(self) -> Iterator[Offer]:
+    def kernel_options(self) -> Iterator[KernelOption]:
         for tile in (1, 2, 4, 8, 16, MAX_TILE):
             depth = min(tile, _DEEPEST)
             row = ISA.byte_pick_cycles + ISA.small_dot_cycles + 0.8 / depth
             cycles = len(self._weights) * tile * row * (1 + 0.1 / tile)
             cycles = with_reading(cycles, self.nbytes)
             multiply = _MULTIPLIES[depth]
-            yield Offer(
+            yield KernelOption(
                 tile, input_panels.plain, multiply, row_output.finish, cycles, self._corrections
             )
 
@@ -90,12 +90,12 @@ class Shuffled(Layout):
 
 @inlined
 def _is_small(first: int, second: int) -> bool:
-    return not SATURATES or abs(first + second) <= MOST_LOAD
+    return not SATURATES or abs(first + second) <= MAX_LANE_SUM
 
 
 @inlined
-def _seat(values: SignedBytes, available: int) -> tuple[int, int]:
-    """How many of the next weights a lane takes, and which of them shares a pair with the first."""
+def _fit_lane(values: SignedBytes, available: int) -> tuple[int, int]:
+    """How many of the next weights a lane takes, and which shares 16 bits with the first."""
     for count in range(available, 2, -1):
         fourth = values[3] if count == 4 else 0
         if _is_small(values[0], values[1]) and _is_small(values[2], fourth):
@@ -138,7 +138,7 @@ def _fill(
                 cursor, available = cursors[lane], 0
                 for at in range(cursor, cursor + 4):
                     available += (at < ends[lane]) & (features[at] < window + _WINDOW)
-                count, partner = _seat(values + cursor, available)
+                count, partner = _fit_lane(values + cursor, available)
                 cursors[lane] = cursor + count
                 for taken in range(count if write else 0):
                     place = 4 * lane + (1 if taken == partner else partner if taken == 1 else taken)

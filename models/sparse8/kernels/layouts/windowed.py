@@ -1,4 +1,4 @@
-"""A channel in each lane. It needs no transposed input, so it suits few rows.
+"""For few rows and blocks four weights wide. A lane is a channel, so no input is transposed.
 
 A step gives each channel of a band its next group, if that lies in the step's window (here, 8):
 
@@ -29,7 +29,7 @@ from sparse8.kernels.compiler.vector import convert, load, registers, store
 from sparse8.kernels.constants import LANES, STREAMS, STRIP, SUMS_PITCH
 from sparse8.kernels.cpu import ISA
 from sparse8.kernels.cpu.simd import dot, pick, zeros
-from sparse8.kernels.layouts.base import Layout, Offer, with_reading
+from sparse8.kernels.layouts.base import KernelOption, Layout, with_reading
 from sparse8.kernels.layouts.packing.channel_interleaving import UNROLL, WINDOW_STEPS, merge_bands
 from sparse8.kernels.layouts.packing.weight_groups import Groups
 from sparse8.kernels.stages import input_panels, row_output
@@ -60,13 +60,13 @@ class Windowed(Layout):
             **self._bands._asdict(), order=self._order, is_sorted=by_length
         )
 
-    def offers(self) -> Iterator[Offer]:
+    def kernel_options(self) -> Iterator[KernelOption]:
         weights = self._bands.weights
         for tile, multiply in MULTIPLIES.items():
             step = 2 * ISA.weight_cycles + tile * (ISA.pick_cycles + ISA.dot_cycles)
             cycles = with_reading(len(weights) * step, weights.nbytes)
             cycles += tile * _UNSORTING_CYCLES * self._order.size
-            yield Offer(tile, input_panels.plain, multiply, row_output.finish, cycles)
+            yield KernelOption(tile, input_panels.plain, multiply, row_output.finish, cycles)
 
     def unpack(self, first: int, last: int) -> tuple[Array, Array, Array]:
         channels, features, weights = self._bands.unpack(first, last)

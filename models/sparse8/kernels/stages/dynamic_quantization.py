@@ -1,4 +1,4 @@
-"""Quantizes float input with pairs that are chosen from it: one for each row, or one for all."""
+"""Dynamic quantization: the scale and zero point come from the input, by row or by tensor."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -40,7 +40,7 @@ _PORTION = 8192
 _SIGN, _INFINITY = 0x8000_0000, 0x7F80_0000
 
 
-class _Job(Struct):
+class _QuantizeJob(Struct):
     #: What the threads share: the values or rows claimed, and the range as `_extremes` gives it.
     claimed: int
     below: int
@@ -54,7 +54,7 @@ class _Job(Struct):
     out: Bytes
 
 
-_new_job = local_record(_Job)
+_new_job = local_record(_QuantizeJob)
 
 
 @inlined
@@ -77,7 +77,7 @@ def _extremes(x: Floats, count: int) -> tuple[int, int]:
 
 
 @inlined
-def _choose(jobs: _Job, below: int, above: int, chosen: RowQuantization) -> int:
+def _choose(jobs: _QuantizeJob, below: int, above: int, chosen: RowQuantization) -> int:
     if max(below, above) >= _INFINITY:
         return INPUT_NOT_FINITE
     bits = local(np.int32, 2)
@@ -95,7 +95,7 @@ def _choose(jobs: _Job, below: int, above: int, chosen: RowQuantization) -> int:
 
 
 @inlined
-def _quantize(jobs: _Job, start: int, count: int, chosen: RowQuantization) -> None:
+def _quantize(jobs: _QuantizeJob, start: int, count: int, chosen: RowQuantization) -> None:
     x, out = jobs[0].x + start, jobs[0].out + start
     scale, zero_point = chosen[0].input_scale, chosen[0].input_zero_point
     divides, reciprocal = jobs[0].options == ONNX_RULE, np.float32(1) / scale
@@ -110,14 +110,14 @@ def _quantize(jobs: _Job, start: int, count: int, chosen: RowQuantization) -> No
 
 
 @Stage
-def _by_row(jobs: _Job) -> int:
+def _by_row(jobs: _QuantizeJob) -> int:
     job, counter = jobs[0], retyped(jobs, np.int64)
     features, chosen = job.features, job.chosen
     portion = 4 + _PORTION // features
     first = claim(counter, portion)
     while first < job.rows:
         last = min(first + portion, job.rows)
-        # A row is quantized a turn late, while the next one's pair waits for its divisions.
+        # A row is quantized a turn late, while the next one's qparams wait for a division.
         for row in range(first, last + 1):
             if row < last:
                 below, above = _extremes(job.x + row * features, features)
@@ -130,7 +130,7 @@ def _by_row(jobs: _Job) -> int:
 
 
 @Stage
-def _find_range(jobs: _Job) -> int:
+def _find_range(jobs: _QuantizeJob) -> int:
     counters, count = retyped(jobs, np.int64), jobs[0].rows * jobs[0].features
     start = claim(counters, _PORTION)
     while start < count:
@@ -142,7 +142,7 @@ def _find_range(jobs: _Job) -> int:
 
 
 @Stage
-def _with_one_pair(jobs: _Job) -> int:
+def _with_one_pair(jobs: _QuantizeJob) -> int:
     counter, count = retyped(jobs, np.int64), jobs[0].rows * jobs[0].features
     start = claim(counter, _PORTION)
     while start < count:

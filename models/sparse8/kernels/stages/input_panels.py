@@ -1,4 +1,4 @@
-"""The first stage of a pass: a tile of input rows becomes a panel.
+"""The prepare stage: a tile of input rows becomes a panel.
 
     plain        [row][feature]                  for the layouts with a channel in each lane
     by group     [group][row][4 features]        for the grouped layout

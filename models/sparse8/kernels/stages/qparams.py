@@ -1,4 +1,4 @@
-"""The choice of a pair from a range of values."""
+"""Chooses a scale and a zero point for a range of values, as PyTorch or ONNX does."""
 
 import math
 
@@ -15,7 +15,7 @@ _SMALL_SCALE = float(np.float32(6.1e-5))
 def compute_qparams(
     low: float, high: float, qmin: int, qmax: int, options: int
 ) -> tuple[float, int]:
-    """The contract's `choose_qparams`, for finite bounds in order. It also runs uncompiled."""
+    """`sparse8.choose_qparams`, for finite bounds in order. It also runs uncompiled."""
     f32, f64 = np.float32, np.float64
     if options & REDUCE_RANGE:
         qmin, qmax = int(qmin / 2), int(qmax / 2)

@@ -1,4 +1,4 @@
-"""Float tensors in and out, with a given pair: their range, quantize and dequantize."""
+"""Static quantization and dequantization of float tensors, and their range."""
 
 import math
 

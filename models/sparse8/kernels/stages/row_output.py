@@ -1,4 +1,4 @@
-"""The output stage: a strip's sums become the contract's output, while they are still in cache."""
+"""The output stage: a strip's sums become the layer's output, while they are still in cache."""
 
 from typing import Any
 

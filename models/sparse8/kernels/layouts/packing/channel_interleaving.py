@@ -1,4 +1,4 @@
-"""Merges the groups of a band's channels into steps, which give each channel at most one group."""
+"""Interleaves a band of channels into steps, which give each channel at most one group."""
 
 from typing import NamedTuple
 

@@ -1,11 +1,12 @@
-"""What the layouts with a row in each lane share: their steps are arranged in runs.
+"""Sliced ELLPACK with sorting (SELL-C-sigma, https://arxiv.org/abs/1307.6209), cut into chunks.
 
-A run is one chunk's steps for a few channels, its streams. In a strip, runs go chunk by chunk and
-then by length: channels that share a run are padded alike, and the loop counts are easy to predict.
+The layouts with a row in each lane share it. A slice, here a *run*, is one chunk's steps for a few
+channels, its streams. In a strip, runs go chunk by chunk and then by length: channels that share a
+run are padded alike, and the loop counts are easy to predict.
 
-    run    chunk's first feature | first lone step | end step | channels ...
+    run    chunk's first feature | first acc32 step | end step | channels ...
 
-Its couples come first. Every channel has a run in the first chunk, which sets its sums;
+Its acc16 steps come first. Every channel has a run in the first chunk, which sets its sums;
 later runs add to them.
 """
 
@@ -27,7 +28,10 @@ from sparse8.kernels.compiler.pointers import (
 from sparse8.kernels.constants import LANES, STRIP
 from sparse8.kernels.cpu import ISA
 from sparse8.kernels.layouts.base import Layout, with_reading
-from sparse8.kernels.layouts.packing.int16_accumulation import couple, lone_corrections
+from sparse8.kernels.layouts.packing.int16_accumulation import (
+    match_acc16_steps,
+    sign_trick_corrections,
+)
 from sparse8.spec.values import Array
 
 RUN_HEAD = 3
@@ -36,7 +40,7 @@ SPARE_CHANNEL = STRIP
 _BOUND_BY_LOADS = ISA.bound_by_loads
 
 
-class RunsRecord(Struct):
+class EllpackRecord(Struct):
     height: int
     starts: Longs
     runs: Ints
@@ -63,35 +67,37 @@ class Pieces(NamedTuple):
     lengths: Array
 
 
-class RunLayout(Layout):
+class SlicedEllpack(Layout):
     def __init__(self, steps: Steps, streams: int, chunk: int, stride: int) -> None:
         """`chunk` is in features. A column is `stride` times a place within its chunk."""
         self.height = height = steps.weights.shape[1]
         width = steps.places.shape[1]
         pieces = cut_at_chunks(steps, chunk // steps.unit)
-        coupling = couple(steps.weights.view(np.int8), 2, pieces.firsts, pieces.lengths)
+        step_order = match_acc16_steps(
+            steps.weights.view(np.int8), 2, pieces.firsts, pieces.lengths
+        )
         spans = pieces.channels, pieces.firsts, pieces.lengths
         channels = height * (len(steps.starts) - 1)
-        self._corrections = lone_corrections(steps.weights, coupling, spans, channels)
+        self._corrections = sign_trick_corrections(steps.weights, step_order, spans, channels)
 
-        by_length = _order_of_runs(pieces, coupling.coupled)
-        pieces, coupled = Pieces(*(each[by_length] for each in pieces)), coupling.coupled[by_length]
+        by_length = _order_of_runs(pieces, step_order.acc16)
+        pieces, acc16 = Pieces(*(each[by_length] for each in pieces)), step_order.acc16[by_length]
         stream = _position_in_chunk(pieces) % streams
         leaders = np.flatnonzero(stream == 0)
         run = np.cumsum(stream == 0)
-        run_coupled = np.maximum.reduceat(coupled, leaders)
-        run_lone = np.maximum.reduceat(pieces.lengths - coupled, leaders)
-        ends = np.append(0, np.cumsum(run_coupled + run_lone))
+        run_acc16 = np.maximum.reduceat(acc16, leaders)
+        run_acc32 = np.maximum.reduceat(pieces.lengths - acc16, leaders)
+        ends = np.append(0, np.cumsum(run_acc16 + run_acc32))
         if ends[-1] >= 2**31:
             raise LimitError(
                 f"the layer packs to {ends[-1]} steps; the most allowed is {2**31 - 1}"
             )
-        self._coupled_steps = int(run_coupled.sum())
+        self._acc16_steps = int(run_acc16.sum())
 
         # The first run is empty: it says where the next one starts.
         self._runs = np.full((len(ends), RUN_HEAD + streams), SPARE_CHANNEL, np.int32)
         self._runs[1:, 0] = pieces.origins[leaders] * steps.unit
-        self._runs[1:, 1] = ends[1:] - run_lone
+        self._runs[1:, 1] = ends[1:] - run_acc32
         self._runs[:, 2] = ends
         self._runs[run, RUN_HEAD + stream] = pieces.channels % STRIP
         strips = pieces.channels[leaders] // STRIP
@@ -99,16 +105,16 @@ class RunLayout(Layout):
         self._columns = aligned_zeros((ends[-1], streams, width), np.uint16)
         self._weights = aligned_zeros((ends[-1], streams, height), np.int32)
         for first_steps, firsts, lengths in (
-            (ends[run - 1], pieces.firsts, coupled),
-            (self._runs[run, 1], pieces.firsts + coupled, pieces.lengths - coupled),
+            (ends[run - 1], pieces.firsts, acc16),
+            (self._runs[run, 1], pieces.firsts + acc16, pieces.lengths - acc16),
         ):
             targets = first_steps.astype(np.int64) * streams + stream
             _scatter.call(
-                *(steps.places, steps.weights, coupling.order, width, height, streams, stride),
+                *(steps.places, steps.weights, step_order.order, width, height, streams, stride),
                 *(len(run), pieces.origins, firsts, lengths, targets),
                 *(self._columns, self._weights),
             )
-        self.record = RunsRecord.new(
+        self.record = EllpackRecord.new(
             height=height,
             starts=self._starts,
             runs=self._runs,
@@ -120,12 +126,12 @@ class RunLayout(Layout):
     def _features(self, columns: Array) -> Array:
         """The four features of each step and stream, from the chunk's start."""
 
-    def _cycles(self, tile: int, lone_step: float, coupled_step: float) -> float:
+    def _cycles(self, tile: int, acc32_step: float, acc16_step: float) -> float:
         """The steps, plus each run's sums moving in and out of registers."""
         steps, streams, height = self._weights.shape
-        coupled = self._coupled_steps
-        cycles = (steps - coupled) * lone_step + coupled * coupled_step
-        moving = (12 if coupled else 4) + 2 * streams * height * tile / LANES
+        acc16 = self._acc16_steps
+        cycles = (steps - acc16) * acc32_step + acc16 * acc16_step
+        moving = (12 if acc16 else 4) + 2 * streams * height * tile / LANES
         return with_reading(cycles + len(self._runs) * moving, self._weights.nbytes)
 
     def unpack(self, first: int, last: int) -> tuple[Array, Array, Array]:
@@ -150,7 +156,7 @@ class RunLayout(Layout):
 
 @inlined
 def steps_of(run: Ints, streams: int) -> tuple[int, int, int]:
-    """A run's first step, its first lone step and its end. It starts where the last one ends."""
+    """A run's first step, its first acc32 step and its end. It starts where the last ends."""
     return (
         int(np.int64(run[2 - (RUN_HEAD + streams)])),
         int(np.int64(run[1])),
@@ -181,11 +187,11 @@ def cut_at_chunks(steps: Steps, chunk: int) -> Pieces:
     return Pieces(bands * steps.weights.shape[1], origins, firsts, lengths)
 
 
-def _order_of_runs(pieces: Pieces, coupled: Array) -> Array:
-    """By strip, chunk and lone steps; then by couples, up and down in turn, so none jumps."""
-    lone = pieces.lengths - coupled
-    winding = np.where(lone % 2, coupled, -coupled)
-    return np.lexsort((winding, -lone, pieces.origins, pieces.channels // STRIP))
+def _order_of_runs(pieces: Pieces, acc16: Array) -> Array:
+    """By strip, chunk and acc32 steps; then by acc16 steps, up and down in turn, so none jumps."""
+    acc32 = pieces.lengths - acc16
+    winding = np.where(acc32 % 2, acc16, -acc16)
+    return np.lexsort((winding, -acc32, pieces.origins, pieces.channels // STRIP))
 
 
 def _position_in_chunk(pieces: Pieces) -> Array:
