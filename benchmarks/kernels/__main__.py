@@ -39,7 +39,7 @@ def main():
         worker = ["--worker", name, "--into", RESULTS / f"{name}.json"]
         subprocess.run([sys.executable, "-m", __package__, *worker], env=variables, check=True)
     results = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
-    print(report.write(results))
+    report.publish(results)
 
 
 main()

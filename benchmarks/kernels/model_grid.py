@@ -1,4 +1,4 @@
-"""Layers as models run them: float in and out, row-wise pairs, and weights that have left cache."""
+"""Layers as models run them: float in and out, quantized by row, with weights out of cache."""
 
 import itertools
 import math

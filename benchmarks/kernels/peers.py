@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.kernels.cases import INPUT_SCALE, INPUT_ZERO_POINT, OUTPUT_ZERO_POINT
 
-#: A stored pair that covers standard normal input.
+#: Static qparams that cover standard normal input.
 _NORMAL_SCALE, _NORMAL_ZERO_POINT = 0.035, 128
 _ONE_STREAM = {"INFERENCE_NUM_THREADS": 1, "NUM_STREAMS": 1, "INFERENCE_PRECISION_HINT": "f32"}
 
@@ -111,22 +111,22 @@ def onnx_dense(case, dynamic=False, gelu=False):
 
 
 def openvino_dense(case, gelu=False):
-    """Float in and out, at its best: a stored pair, a fixed shape, and tensors bound beforehand.
+    """Float in and out, at its best: static qparams, a fixed shape, and tensors bound beforehand.
 
     It fuses the bias and GELU into the multiply.
     """
-    pair = {"xs": np.float32(_NORMAL_SCALE), "xz": np.uint8(_NORMAL_ZERO_POINT)}
+    qparams = {"xs": np.float32(_NORMAL_SCALE), "xz": np.uint8(_NORMAL_ZERO_POINT)}
     weights = _seven_bit_weights(case)
     nodes = [
-        helper.make_node("QuantizeLinear", ["x", *pair], ["q"]),
-        helper.make_node("DequantizeLinear", ["q", *pair], ["real_x"]),
+        helper.make_node("QuantizeLinear", ["x", *qparams], ["q"]),
+        helper.make_node("DequantizeLinear", ["q", *qparams], ["real_x"]),
         helper.make_node("DequantizeLinear", [*weights], ["real_w"], axis=1),
         helper.make_node("MatMul", ["real_x", "real_w"], ["product"]),
         helper.make_node("Add", ["product", "b"], ["y"]),
         *([helper.make_node("Gelu", ["y"], ["activated"])] if gelu else []),
     ]
     model = _OPENVINO.read_model(
-        _onnx_model(case, nodes, pair | weights | {"b": case.bias}, TensorProto.FLOAT)
+        _onnx_model(case, nodes, qparams | weights | {"b": case.bias}, TensorProto.FLOAT)
     )
 
     def bind(x):

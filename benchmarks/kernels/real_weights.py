@@ -13,7 +13,7 @@ from benchmarks.kernels.cases import Case
 from benchmarks.kernels.cells import DENSE, OURS
 
 LAYERS = "transformer.layer.2.attention.v_lin", "transformer.layer.2.ffn.lin1"
-BLOCKS = [(1, 4), (4, 1), (4, 4), (8, 1), (2, 1), (1, 1)]
+BLOCKS = [(1, 4), (4, 1), (2, 4), (4, 4), (8, 1), (2, 1), (1, 1)]
 SPARSITIES = [0.5, 0.7, 0.8, 0.9]
 CALIBRATION_ROWS, HELD_OUT_ROWS, TIMED_ROWS = 4096, 1024, 128
 

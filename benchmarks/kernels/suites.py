@@ -13,6 +13,7 @@ from benchmarks.kernels.cases import Case
 from benchmarks.kernels.cells import OURS, SPARSE, cell, cells_of_each, check, random_input
 from benchmarks.kernels.model_grid import float_stages, models
 from benchmarks.kernels.real_weights import real_weights
+from benchmarks.kernels.unpruned import over_unpruned
 from sparse8.kernels import ISA
 from sparse8.kernels.threads import THREAD_POOL
 from tests import reference
@@ -160,6 +161,6 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(models, float_stages, real_weights, grid, between, avx2, blocks, hardly_sparse),
-        *(threads, chain, csr, packing, start_up),
+        *(over_unpruned, threads, chain, csr, packing, start_up),
     )
 }
