@@ -1,1 +1,1 @@
-"""Whole networks beside ONNX Runtime and OpenVINO: `make bench-models`."""
+"""Whole models beside ONNX Runtime, OpenVINO and CTranslate2: `make bench-models`."""

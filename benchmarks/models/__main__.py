@@ -1,29 +1,34 @@
-"""Measures speed, memory and agreement, then rewrites the figures in docs/guides/networks.md."""
+"""Measures whole models, then rewrites this CPU's figures in docs/reference/performance.md."""
 
 import argparse
 import os
 import sys
 
-os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 
 from benchmarks import figures
-from benchmarks.models import agreement, footprint, report, speed, zoo
+from benchmarks.models import agreement, engines, footprint, report, speed, zoo
+from benchmarks.models.cases import CASES, compressed
 
+PAGE = "reference/performance.md"
 #: Enough numbers that one unlucky rounding doesn't decide a distance.
 SAMPLES = {"minilm": 100, "distilbert": 100, "vit": 4, "mlp": 8}
 
 
-def measure_speed():
-    return report.speed({case: speed.measure(*case) for case in speed.CASES})
+def measure_speed(cases):
+    return report.speed({case.title: speed.measure(case) for case in cases})
 
 
-def measure_footprint():
-    path = zoo.quantized("distilbert", 0.8, attention="eager")
-    footprint.measure("sparse8", path)  # warms the kernel cache, and the file's pages
-    return report.footprint({name: footprint.measure(name, path) for name in footprint.LOADERS})
+def measure_footprint(_):
+    paths = {
+        "sparse8": compressed(CASES["distilbert"]),
+        "onnxruntime": engines.onnx_runtime_int8("distilbert", fused=True),
+    }
+    footprint.measure("sparse8", paths["sparse8"])  # warms the kernel cache, and the file's pages
+    return report.footprint({name: footprint.measure(name, path) for name, path in paths.items()})
 
 
-def measure_agreement():
+def measure_agreement(_):
     results = {
         title: agreement.measure(path, zoo.samples(model)[: SAMPLES[model]])
         for title, path, model in agreement.cases()
@@ -34,17 +39,24 @@ def measure_agreement():
 
 
 PARTS = {"speed": measure_speed, "footprint": measure_footprint, "agreement": measure_agreement}
+#: The versions that are noted below a table.
+PACKAGES = {"model-times": ["numba", "onnxruntime", "openvino", "nncf", "ctranslate2"]}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    for name in parser.parse_args().only:
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=["speed", "footprint"])
+    parser.add_argument(
+        "--models", nargs="+", choices=CASES, help="time only these, and leave the docs as they are"
+    )
+    arguments = parser.parse_args()
+    cases = [CASES[name] for name in arguments.models or CASES]
+    for name in ["speed"] if arguments.models else arguments.only:
         print(f"measuring {name}", file=sys.stderr)
-        peers = ["onnxruntime", *["openvino"] * (name == "speed")]
-        text = "\n\n".join([*PARTS[name](), figures.measured_on(*peers)])
-        figures.publish("guides/networks.md", name, text)
-        print(text, flush=True)
+        for topic, head, rows in PARTS[name](cases):
+            print(figures.table([*head, figures.CPU_TITLE], rows), end="\n\n", flush=True)
+            if not arguments.models:
+                figures.publish_table(PAGE, topic, head, rows, PACKAGES.get(topic, ()))
 
 
 main()

@@ -1,52 +1,48 @@
-"""The tables."""
+"""The tables of docs/reference/performance.md, each as its topic, its head and its rows."""
 
 from statistics import geometric_mean
 
-from benchmarks.figures import table
-from benchmarks.models import zoo
-from benchmarks.models.peers import OPENVINO
-from benchmarks.models.speed import OURS, SHAPES, TWO_THREADS
+from benchmarks.models.speed import OURS, TWO_THREADS
 
 LIBRARIES = {"sparse8": "sparse8", "onnxruntime": "ONNX Runtime"}
 
 
 def speed(results):
-    shapes = [f"{batch}x{length}" for batch, length in SHAPES]
-    summary, details = [], []
-    for (model, sparsity), cells in results.items():
-        title = f"{zoo.TITLES[model]}, {sparsity:.0%}"
-        ratios = [_fastest_peer(cell) / cell[OURS] for cell in cells]
-        gains = [cell[OURS] / cell[TWO_THREADS] for cell in cells if TWO_THREADS in cell]
-        means = (f"{geometric_mean(each):.2f}x" if each else "" for each in (ratios, gains))
-        summary.append([title, *(f"{ratio:.2f}x" for ratio in ratios), *means])
-        for shape, cell in zip(shapes, cells, strict=True):
-            theirs = min(seconds for name, seconds in cell.items() if name.startswith("ONNX"))
-            times = cell[OURS], cell.get(TWO_THREADS), theirs, cell[OPENVINO]
-            details.append([title, shape, *(f"{1e3 * it:.1f}" if it else "" for it in times)])
-    return [
-        "Times as fast as the fastest peer, on one thread:",
-        table(["Model, sparsity", *shapes, "Geometric mean", "Two threads over one"], summary),
-        "Milliseconds a call:",
-        table(["Model, sparsity", "Tokens", OURS, TWO_THREADS, "ONNX Runtime", OPENVINO], details),
-    ]
+    """From each model's `speed.Result`, by its title."""
+    yield "model-speed", ["Model", "Texts"], _rows(results, _over_the_best_peer)
+    yield "model-times", ["Model", "Engine"], _rows(results, _times_and_fidelity)
 
 
-def _fastest_peer(cell):
-    return min(seconds for name, seconds in cell.items() if name not in (OURS, TWO_THREADS))
+def _rows(results, describe):
+    return [[title, *row] for title, result in results.items() for row in describe(result)]
+
+
+def _over_the_best_peer(result):
+    ratios = []
+    for workload, seconds in result.seconds.items():
+        peer = min(seconds.keys() - {OURS, TWO_THREADS}, key=seconds.get)
+        ratios.append(seconds[peer] / seconds[OURS])
+        threads = ""
+        if TWO_THREADS in seconds:
+            threads = f"; two threads add {seconds[OURS] / seconds[TWO_THREADS]:.2f}x"
+        yield workload, f"{ratios[-1]:.2f}x {peer}{threads}"
+    yield "**Geometric mean**", f"**{geometric_mean(ratios):.2f}x**"
+
+
+def _times_and_fidelity(result):
+    for engine, (agreement, error) in result.fidelity.items():
+        milliseconds = (1e3 * seconds[engine] for seconds in result.seconds.values())
+        times = " / ".join(f"{each:.{int(each < 100)}f}" for each in milliseconds)
+        yield engine, f"{times} ms; agreement {agreement:.1%}, error {error:.3f}"
 
 
 def footprint(results):
-    def cell(nbytes, seconds):
-        return f"{nbytes / 2**20:.0f} MiB, {seconds:.1f} s"
-
     rows = [
-        [LIBRARIES[library], cell(*costs["model"]), cell(*costs["import"])]
+        [LIBRARIES[library], title, f"{nbytes / 2**20:.0f} MiB, {seconds:.1f} s"]
         for library, costs in results.items()
+        for title, (nbytes, seconds) in (("Import", costs["import"]), ("Load", costs["model"]))
     ]
-    return [
-        "Resident memory and time that DistilBERT at 80% adds to a fresh process:",
-        table(["", "Load, and one call at 1x128", "Import of the library, before that"], rows),
-    ]
+    yield "footprint", ["Library", "Step"], rows
 
 
 def agreement(results):
@@ -54,12 +50,8 @@ def agreement(results):
         distances = result.ours, result.levels, result.nudged
         return [
             title,
-            f"{result.layers} of {result.layers + len(result.missed)}",
-            *(f"{each.overall:.2g} ({each.worst_call:.2g})" for each in distances),
+            result.layers,
+            " / ".join(f"{each.overall:.2g}" for each in distances),
         ]
 
-    head = ["File", "Layers that are ours", "sparse8", "Itself, not optimized", "Itself, nudged"]
-    return [
-        "Distance from ONNX Runtime over all calls, and in brackets for the worst call:",
-        table(head, [row(*item) for item in results.items()]),
-    ]
+    yield "onnx-agreement", ["File", "int8 layers"], [row(*item) for item in results.items()]

@@ -1,49 +1,122 @@
-"""Whole calls, ours and the peers' in turn."""
+"""Times every engine on each workload, in turns, and scores its answers against float."""
 
 from functools import partial
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
 
 import sparse8
-from benchmarks.models import peers, zoo
-from sparse8.runtime import sample_inputs, usable_cores
+from benchmarks.models import engines, workloads, zoo
+from sparse8.runtime import usable_cores
 
-CASES = ("distilbert", 0.8), ("distilbert", 0), ("minilm", 0.7), ("minilm", 0)
-SHAPES = (1, 32), (1, 128), (8, 128)
 OURS, TWO_THREADS = "sparse8", "sparse8, two threads"
-FEWEST_ROUNDS, SECONDS_A_CELL = 5, 3.0
-#: A peer that is this much slower than the fastest leaves after two rounds.
-HOPELESS = 1.5
+FEWEST_ROUNDS, SECONDS_A_WORKLOAD = 5, 1.0
+#: A contender that is this much slower than the fastest peer is timed no further.
+HOPELESS = 1.25
+#: A batch size that makes a peer compute this many times the real tokens is not tried.
+MOST_PADDED = 1.6
 #: A quicker call is made twice, because the others have emptied the caches.
-WARMED_BELOW_SECONDS = 0.1
+WARMED_BELOW_SECONDS = 0.05
+NEIGHBOURS = 10
 
 
-def measure(model, sparsity):
-    """For each shape, each contender's median seconds."""
-    network = sparse8.load(zoo.quantized(model, sparsity, attention="eager"))
-    rivals = peers.all_peers(model, sparsity)
-    contenders = {**rivals, OURS: network} | ({TWO_THREADS: network} if usable_cores() > 1 else {})
-    cells = []
-    for shape in SHAPES:
-        inputs = sample_inputs(network, {"input_ids": shape})
-        cells.append(_medians({name: partial(run, inputs) for name, run in contenders.items()}))
-    return cells
+class Fidelity(NamedTuple):
+    """How close an engine's answers are to the float model's."""
+
+    agreement: float
+    relative_error: float
 
 
-def _medians(calls):
-    times = {name: [] for name in calls}
-    rounds, end = 0, perf_counter() + SECONDS_A_CELL
+class Result(NamedTuple):
+    #: By workload, and then by engine.
+    seconds: dict[str, dict[str, float]]
+    fidelity: dict[str, Fidelity]
+
+
+def measure(case):
+    ours, peers = engines.ours(case), engines.peers(case)
+    seconds = {
+        title: _time(ours, peers, workloads.tokenize(case.hub_id, texts))
+        for title, texts in workloads.timed().items()
+    }
+    sparse8.set_num_threads(1)
+    token_ids = workloads.tokenize(case.hub_id, workloads.scored())
+    exact = _float_answers(case, token_ids)
+    # A peer's forms have the same int8 weights, so its last one stands for all.
+    scored = {OURS: ours} | {name: list(forms.values())[-1] for name, forms in peers.items()}
+    answers = {name: _singly(engine, token_ids) for name, engine in scored.items()}
+    return Result(seconds, {name: fidelity(case, y, exact) for name, y in answers.items()})
+
+
+def _singly(engine, token_ids):
+    return np.concatenate([engine([ids]) for ids in token_ids])
+
+
+def _float_answers(case, token_ids):
+    def build(path):
+        np.save(path, _singly(engines.float_model(case), token_ids))
+
+    name = f"{case.model}-float-answers-{sum(map(sum, token_ids))}"  # other texts, another file
+    return np.load(zoo.cached(name, build, ".npy"))
+
+
+def fidelity(case, answers, exact):
+    if case.is_classifier:
+        agreement = np.mean(answers.argmax(1) == exact.argmax(1))
+    else:
+        kept = map(np.intersect1d, _neighbours(answers), _neighbours(exact))
+        agreement = np.mean([len(each) for each in kept]) / NEIGHBOURS
+    error = np.linalg.norm(answers - exact) / np.linalg.norm(exact)
+    return Fidelity(float(agreement), float(error))
+
+
+def _neighbours(embeddings):
+    similarity = embeddings @ embeddings.T
+    np.fill_diagonal(similarity, -np.inf)
+    return np.argsort(-similarity)[:, :NEIGHBOURS]
+
+
+def feedings(token_ids):
+    """The ways to batch these texts that a peer is tried with."""
+    sizes = sorted({min(size, len(token_ids)) for size in workloads.PEER_BATCH_SIZES})
+    for size in sizes:
+        batches = workloads.sorted_batches(token_ids, size)
+        computed = sum(len(batch) * len(batch[-1]) for batch in batches)
+        if computed <= MOST_PADDED * sum(map(len, token_ids)):
+            yield size, batches
+
+
+def _run(engine, batches):
+    for batch in batches:
+        engine(batch)
+
+
+def _time(ours, peers, token_ids):
+    """Each engine's median seconds: ours on one padded batch, and each peer at its best."""
+    names = [OURS, TWO_THREADS] if usable_cores() > 1 else [OURS]
+    calls = {(name,): partial(ours, token_ids) for name in names}
+    for name, forms in peers.items():
+        for form, engine in forms.items():
+            for size, batches in feedings(token_ids):
+                calls[name, form, size] = partial(_run, engine, batches)
+
+    times = {key: [] for key in calls}
+    rounds, end = 0, perf_counter() + SECONDS_A_WORKLOAD
     while rounds < FEWEST_ROUNDS or perf_counter() < end:
-        for name, call in calls.items():
-            sparse8.set_num_threads(2 if name == TWO_THREADS else 1)
-            if not rounds or times[name][-1] < WARMED_BELOW_SECONDS:
+        for key, call in calls.items():
+            sparse8.set_num_threads(2 if key == (TWO_THREADS,) else 1)
+            if not rounds or times[key][-1] < WARMED_BELOW_SECONDS:
                 call()
             start = perf_counter()
             call()
-            times[name].append(perf_counter() - start)
+            times[key].append(perf_counter() - start)
         rounds += 1
-        if rounds == 2:
-            best = {name: min(times[name]) for name in calls if name not in (OURS, TWO_THREADS)}
-            limit = HOPELESS * min(best.values())
-            calls = {name: call for name, call in calls.items() if best.get(name, 0) < limit}
-    return {name: median(each) for name, each in times.items()}
+        best = {key: min(times[key]) for key in calls if key[0] in peers}
+        limit = HOPELESS * min(best.values())
+        calls = {key: call for key, call in calls.items() if best.get(key, 0) < limit}
+    return {
+        name: min(median(each) for key, each in times.items() if key[0] == name)
+        for name in (*names, *peers)
+    }

@@ -7,6 +7,7 @@ import logging
 import os
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -19,32 +20,40 @@ from onnxruntime.transformers import optimizer
 from sparse8.compression.prune.blocks import largest_blocks
 
 FOLDER = Path(os.environ.get("SPARSE8_MODELS") or Path(__file__).parents[2] / "build" / "models")
-#: Each model's name on the Hugging Face hub, its class in `transformers`, and its output.
+
+
+class HubModel(NamedTuple):
+    hub_id: str
+    #: Its class in `transformers`, and the output that is exported.
+    kind: str
+    output: str
+
+
 MODELS = {
-    "distilbert": (
+    "distilbert": HubModel(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         "AutoModelForSequenceClassification",
         "logits",
     ),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "last_hidden_state"),
-    "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification", "logits"),
+    "minilm": HubModel("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "last_hidden_state"),
+    "e5": HubModel("intfloat/e5-small-v2", "AutoModel", "last_hidden_state"),
+    "vit": HubModel("google/vit-base-patch16-224", "AutoModelForImageClassification", "logits"),
 }
-TITLES = {"distilbert": "DistilBERT", "minilm": "MiniLM"}
 FORMS = {"dynamic": "dynamic", "qdq": "QDQ", "qoperator": "QOperator"}
 #: The heads and the width, which ONNX Runtime's optimizer can't tell from these graphs.
-ENCODER_SIZES = {"distilbert": (12, 768), "minilm": (12, 384)}
+ENCODER_SIZES = {"distilbert": (12, 768), "minilm": (12, 384), "e5": (12, 384)}
 STATIC_FORMS = {
     "qdq": quantization.QuantFormat.QDQ,
     "qoperator": quantization.QuantFormat.QOperator,
 }
 
 
-def cached(name, build):
-    """The file of this name, which `build(path)` writes if it is not there."""
-    path = FOLDER / f"{name}.onnx"
+def cached(name, build, suffix=".onnx"):
+    """The file or folder of this name, which `build(path)` writes if it is not there."""
+    path = FOLDER / f"{name}{suffix}"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        partial = FOLDER / f"{name}.{os.getpid()}.partial.onnx"
+        partial = FOLDER / f"{name}.{os.getpid()}.partial{suffix}"
         logging.disable(logging.WARNING)
         with warnings.catch_warnings(action="ignore"):
             build(partial)
@@ -59,41 +68,33 @@ def exported(model, attention="sdpa"):
     return cached(f"{model}-{attention}", lambda path: _export(model, attention, path))
 
 
-def pruned(model, sparsity, block=(1, 4), attention="sdpa"):
-    """The float model, with that share of each encoder layer's blocks set to zero."""
-    source = exported(model, attention)
+def pruned(model, sparsity):
+    """The float model, with that share of each encoder layer's 1x4 blocks set to zero."""
+    source = exported(model)
     if not sparsity:
         return source
-    name = f"{source.stem}-{round(100 * sparsity)}-{block[0]}x{block[1]}"
-    return cached(name, lambda path: _prune(source, sparsity, block, path))
+    name = f"{source.stem}-{round(100 * sparsity)}"
+    return cached(name, lambda path: _prune(source, sparsity, path))
 
 
-def quantized(model, sparsity=0, block=(1, 4), form="dynamic", attention="sdpa"):
+def quantized(model, sparsity=0, form="dynamic"):
     """The int8 model. `form` is dynamic, qdq or qoperator."""
-    source = pruned(model, sparsity, block, attention)
+    source = pruned(model, sparsity)
     return cached(f"{source.stem}-{form}", lambda path: quantize(model, source, form, path))
 
 
-def fused(model, sparsity=0, block=(1, 4)):
-    """The same int8 weights, in the graph that ONNX Runtime's transformer optimizer makes.
-
-    It finds attention only in a float model that was exported as `eager`.
-    """
-    source = pruned(model, sparsity, block, "eager")
+def fused(model):
+    """The float model after ONNX Runtime's transformer optimizer, which needs `eager` attention."""
+    source = exported(model, "eager")
 
     def build(path):
-        onnx.save(with_fusions(model, source), path)
-        quantize(model, path, "dynamic", path)
+        heads, width = ENCODER_SIZES[model]
+        optimized = optimizer.optimize_model(str(source), "bert", heads, width, opt_level=0).model
+        if all(each.domain != "com.microsoft" for each in optimized.opset_import):
+            optimized.opset_import.add(domain="com.microsoft", version=1)
+        onnx.save(optimized, path)
 
-    return cached(f"{source.stem}-fused-dynamic", build)
-
-
-def with_fusions(model, path):
-    heads, width = ENCODER_SIZES[model]
-    optimized = optimizer.optimize_model(str(path), "bert", heads, width, opt_level=0).model
-    if all(each.domain != "com.microsoft" for each in optimized.opset_import):
-        optimized.opset_import.add(domain="com.microsoft", version=1)
-    return optimized
+    return cached(f"{source.stem}-fused", build)
 
 
 def xenova():
@@ -101,13 +102,18 @@ def xenova():
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
 
 
-def quantize(model, source, form, path):
+def quantize(model, source, form, path, reduce_range=False):
     if form == "dynamic":
         # ONNX Runtime has no ConvInteger for int8 weights, so a ViT's one Conv stays float.
         operators = ["MatMul", "Gather", "Attention", "EmbedLayerNormalization"]
         options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
         quantization.quantize_dynamic(
-            source, path, operators, per_channel=True, extra_options=options
+            source,
+            path,
+            operators,
+            per_channel=True,
+            reduce_range=reduce_range,
+            extra_options=options,
         )
         return
     quantization.quantize_static(
@@ -142,8 +148,12 @@ def samples(model):
 
     from benchmarks.accuracy.layers import paragraphs
 
-    tokenizer = AutoTokenizer.from_pretrained(MODELS[model][0])
-    options = {"truncation": True, "max_length": 128, "return_token_type_ids": model == "minilm"}
+    tokenizer = AutoTokenizer.from_pretrained(MODELS[model].hub_id)
+    options = {
+        "truncation": True,
+        "max_length": 128,
+        "return_token_type_ids": model != "distilbert",
+    }
     return [dict(tokenizer([text], return_tensors="np", **options)) for text in paragraphs()]
 
 
@@ -200,13 +210,13 @@ def _write_mlp(path):
     onnx.save(model, path)
 
 
-def _prune(source, sparsity, block, path):
+def _prune(source, sparsity, path):
     model = onnx.load(source)
     # The encoder's layers are the MatMuls. A classifier's are Gemms, and stay whole.
     names = {node.input[1] for node in model.graph.node if node.op_type == "MatMul"}
     for tensor in model.graph.initializer:
         if tensor.name in names:
             weight = numpy_helper.to_array(tensor).T
-            kept = weight * largest_blocks(weight, block, sparsity)
+            kept = weight * largest_blocks(weight, (1, 4), sparsity)
             tensor.CopyFrom(numpy_helper.from_array(kept.T, tensor.name))
     onnx.save(model, path)
