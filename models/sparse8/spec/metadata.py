@@ -25,6 +25,8 @@ class Metadata(BaseModel):
     labels: tuple[str, ...] | None = None
     #: The share of weights that pruning removed. It counts removed neurons, which no layer shows.
     sparsity: float | None = Field(None, ge=0, le=1)
+    #: The rank of a chain's input in the model that it came from, if not 2. ONNX must declare one.
+    input_rank: int | None = Field(None, ge=1, le=32)
     #: The tokenizer and the other settings of a model that takes text.
     text: TextSettings | None = None
 
