@@ -6,8 +6,19 @@ tasks        embed, rerank, classify and tag, each as batches to run and a way t
 entities     a tagger's scores to spans
 """
 
+from sparse8.spec.text import Side, Task, TextSettings
 from sparse8.text.tasks import TextCall, TextTasks, activated
 from sparse8.text.tokenizer import Sample, Tokens
 from sparse8.text.truncation import MAX_CHARACTERS
 
-__all__ = ["MAX_CHARACTERS", "Sample", "TextCall", "TextTasks", "Tokens", "activated"]
+__all__ = [
+    "MAX_CHARACTERS",
+    "Sample",
+    "Side",
+    "Task",
+    "TextCall",
+    "TextSettings",
+    "TextTasks",
+    "Tokens",
+    "activated",
+]

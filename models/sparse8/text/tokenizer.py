@@ -9,7 +9,7 @@ import tokenizers
 
 from sparse8.errors import ParameterError, Sparse8Error, StateError, TensorError, shown
 from sparse8.spec.text import Side, TextSettings
-from sparse8.text.truncation import Window, kept_positions
+from sparse8.text.truncation import Cut, Window, kept_positions
 from sparse8.text.vetting import vet_tokenizer
 
 #: One text, or a pair of them.
@@ -82,29 +82,30 @@ class TextTokenizer:
         *,
         truncate: bool = True,
         side: Side | None = None,
+        max_tokens: int | None = None,
         add_special_tokens: bool = True,
         with_spans: bool = False,
     ) -> list[Tokens]:
         """`prompt` is one of the model's own, and goes before the first text of each sample."""
-        side = side or self.settings.truncation_side
+        cut = Cut(max_tokens or self.settings.max_tokens, side or self.settings.truncation_side)
         found: list[Tokens] = []
         with _failing_as(TensorError, "the model's tokenizer fails on these texts"):
-            for group in self._grouped_windows(samples, prompt, side):
+            for group in self._grouped_windows(samples, prompt, cut):
                 inputs = [it[0].text if len(it) == 1 else (it[0].text, it[1].text) for it in group]
                 encodings = self._encode(inputs, add_special_tokens, with_spans)
                 for encoding, windows in zip(encodings, group, strict=True):
-                    tokens = self._truncated(encoding, windows, side, prompt, with_spans)
+                    tokens = self._truncated(encoding, windows, cut, prompt, with_spans)
                     if tokens.is_truncated and not truncate:
                         raise TensorError(
                             f"text {len(found)} has more than the model's "
-                            f"{self.settings.max_tokens} tokens, and truncate is false; "
+                            f"{cut.max_tokens} tokens, and truncate is false; "
                             "shorten it, or allow truncation"
                         )
                     found.append(tokens)
         return found
 
     def _grouped_windows(
-        self, samples: Sequence[Sample], prompt: str, side: Side
+        self, samples: Sequence[Sample], prompt: str, cut: Cut
     ) -> Iterator[list[list[Window]]]:
         """In groups that take little memory to tokenize."""
         group: list[list[Window]] = []
@@ -112,8 +113,8 @@ class TextTokenizer:
         for index, sample in enumerate(samples):
             texts = _texts_of(sample, index)
             if first_window is None or texts[0] is not first:  # a query comes with each document
-                first, first_window = texts[0], self._window(prompt + texts[0], index, side)
-            group.append([first_window, *(self._window(it, index, side) for it in texts[1:])])
+                first, first_window = texts[0], self._window(prompt + texts[0], index, cut)
+            group.append([first_window, *(self._window(it, index, cut) for it in texts[1:])])
             characters += sum(len(window.text) + 1 for window in group[-1])
             if characters > _CHARACTERS_AT_ONCE:
                 yield group
@@ -121,14 +122,14 @@ class TextTokenizer:
         if group:
             yield group
 
-    def _window(self, text: str, index: int, side: Side) -> Window:
+    def _window(self, text: str, index: int, cut: Cut) -> Window:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise TensorError(
                 f"text {index} is not valid Unicode: it holds half of a surrogate pair"
             ) from None
-        return Window(text, self.settings.max_tokens, side, self._backend)
+        return Window(text, cut, self._backend)
 
     def _encode(
         self, inputs: list[str | tuple[str, str]], add_special_tokens: bool, with_spans: bool
@@ -141,15 +142,15 @@ class TextTokenizer:
         self,
         encoding: tokenizers.Encoding,
         windows: Sequence[Window],
-        side: Side,
+        cut: Cut,
         prompt: str,
         with_spans: bool,
     ) -> Tokens:
         ids, type_ids = encoding.ids, encoding.type_ids
-        is_long = len(ids) > self.settings.max_tokens
+        is_long = len(ids) > cut.max_tokens
         kept: Sequence[int] = range(len(ids))
         if is_long:
-            kept = kept_positions(encoding.sequence_ids, windows, self.settings.max_tokens, side)
+            kept = kept_positions(encoding.sequence_ids, windows, cut)
             ids, type_ids = [ids[at] for at in kept], [type_ids[at] for at in kept]
         spans: list[tuple[int, int] | None] = []
         words: list[int | None] = []

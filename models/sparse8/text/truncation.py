@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import tokenizers
 
@@ -16,13 +17,18 @@ _AMPLE_CHARACTERS = 2**16
 MAX_CHARACTERS = 2**20
 
 
+class Cut(NamedTuple):
+    max_tokens: int
+    #: The end that is cut off.
+    side: Side
+
+
 class Window:
     """The part of a text that holds all of the tokens that can be kept."""
 
-    def __init__(
-        self, whole: str, max_tokens: int, side: Side, backend: tokenizers.Tokenizer
-    ) -> None:
-        self._whole, self._side, self._backend = whole, side, backend
+    def __init__(self, whole: str, cut: Cut, backend: tokenizers.Tokenizer) -> None:
+        self._whole, self._side, self._backend = whole, cut.side, backend
+        max_tokens = cut.max_tokens
         size = min(_CHARACTERS_A_TOKEN * (max_tokens + _EDGE_TOKENS), MAX_CHARACTERS)
         while size < min(len(whole), MAX_CHARACTERS) and not self._is_enough(size, max_tokens):
             size = min(size * _GROWTH, MAX_CHARACTERS)
@@ -54,9 +60,7 @@ class Window:
         return span[0] + start, span[1] + start
 
 
-def kept_positions(
-    owners: Sequence[int | None], windows: Sequence[Window], max_tokens: int, side: Side
-) -> list[int]:
+def kept_positions(owners: Sequence[int | None], windows: Sequence[Window], cut: Cut) -> list[int]:
     """`owners` has each token's text, 0 or 1, or None for a special token that was added.
 
     Of a pair, the shorter text keeps up to half of the room, and the longer one has the rest.
@@ -64,7 +68,7 @@ def kept_positions(
     kept, first, second = (
         [at for at, owner in enumerate(owners) if owner == wanted] for wanted in (None, 0, 1)
     )
-    room = max(0, max_tokens - len(kept))
+    room = max(0, cut.max_tokens - len(kept))
     shorter = min(len(first), len(second))
     is_first_longer = len(first) > len(second)
     if shorter > room // 2 and room % 2 and not all(window.is_whole for window in windows):
@@ -72,5 +76,5 @@ def kept_positions(
     share = min(shorter, room // 2)
     counts = (room - share, share) if is_first_longer else (share, room - share)
     for text, count in zip((first, second), counts, strict=True):
-        kept += text[:count] if side == "right" else text[max(0, len(text) - count) :]
+        kept += text[:count] if cut.side == "right" else text[max(0, len(text) - count) :]
     return sorted(kept)
