@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from sparse8 import Sparse8Error, formats
-from sparse8.formats.onnx import formulas
+from sparse8.graph.fusions.activations import SPELLED_OUT
+from sparse8.graph.matcher import Pattern, op
 from sparse8.spec.activations import ACTIVATIONS, Activation
 from tests.formats import graphs
 from tests.formats.samples import CHAIN
@@ -32,11 +33,11 @@ def test_an_operator_with_a_setting_is_another_function(monkeypatch):
     assert graphs.operators(graphs.read(g.model(y)))[-1] == "Elu"
 
 
-def test_one_of_several_operators_is_refused_until_it_has_a_formula(monkeypatch):
+def test_one_of_several_operators_is_refused_until_it_has_a_pattern(monkeypatch):
     chain = chain_with(monkeypatch, "silu", None)
     for format in "onnx", "qcir":
         with pytest.raises(Sparse8Error, match="for the activation silu"):
             formats.write(chain, format)
-    form = formulas.line("gate", "Sigmoid", "x"), formulas.line("y", "Mul", "x", "gate")
-    monkeypatch.setitem(formulas.ACTIVATION_FORMS, "silu", (form,))
+    form = Pattern(op("gate", "Sigmoid", "x"), op("y", "Mul", "x", "gate"))
+    monkeypatch.setitem(SPELLED_OUT, "silu", (form,))
     assert activations_after_saving(chain, "onnx") == ["silu", None]

@@ -35,8 +35,11 @@ def test_a_weight_that_two_products_share(form):
     g = Builder()
     weight = g.constant(g.weight())
     model = g.model(g.MatMul(g.Tanh(g.MatMul(g.input(), weight)), weight))
-    first, second = check(graphs.quantized(model, form)).layers.values()
-    np.testing.assert_array_equal(first.to_dense(), second.to_dense())
+    network = check(graphs.quantized(model, form))
+    # With static quantization each use has scales of its own, and so is a layer of its own.
+    assert (len(network.layers), len(network.uses)) == (1 if form == "dynamic" else 2, 2)
+    first, second = (network.layers[use.layer].to_dense() for use in network.uses)
+    np.testing.assert_array_equal(first, second)
 
 
 @pytest.mark.parametrize("product", ["MatMul", "Gemm"])

@@ -3,16 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparse8.kernels.operators.heads import heads_of
-from sparse8.kernels.operators.layer_norm import LayerNorm
-from sparse8.kernels.operators.pointwise import Coding, Pointwise
+from sparse8.kernels.operators.attention_plan import plan_attention
+from sparse8.kernels.operators.elementwise import ElementwiseKernel
+from sparse8.kernels.operators.layer_norm import LayerNormKernel
 from sparse8.kernels.threads import THREAD_POOL
+from sparse8.spec.network import TensorQuantization
 from tests.layers import assert_same, random_input
 
 
 def attend(scale, queries, keys, values, bias):
     forms = [(each.shape, each.strides) for each in (queries, keys, values, bias)]
-    heads = heads_of(*forms[:3], None, (forms[3],), 0)
+    heads = plan_attention(*forms[:3], None, (forms[3],), 0)
     return heads.attend(scale, queries, keys, values, queries, [bias])
 
 
@@ -62,7 +63,7 @@ def test_layer_norm_is_close_to_double_precision(rows, width, mean):
     x, residual = floats(rows, width, seed=0) + mean, floats(rows, width, seed=1)
     gains, shifts = floats(2, width, seed=2)
     sums, out = np.empty((2, rows, width), np.float32)
-    LayerNorm(gains, shifts, 0.5, True).apply(x, residual, sums, out)
+    LayerNormKernel(gains, shifts, 0.5, True).apply(x, residual, sums, out)
     assert_same(sums, x + residual)
     centred = sums - sums.mean(-1, np.float64, keepdims=True)
     expected = centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 0.5) * gains + shifts
@@ -71,7 +72,7 @@ def test_layer_norm_is_close_to_double_precision(rows, width, mean):
 
 def test_threads_give_the_same_bits():
     arrays, x = operands(200, 200, 64, 64), floats(4000, 768, seed=0)
-    norm, before, results = LayerNorm(x[0], x[1], 1e-5, False), THREAD_POOL.count, []
+    norm, before, results = LayerNormKernel(x[0], x[1], 1e-5, False), THREAD_POOL.count, []
     try:
         for threads in (1, 3):
             THREAD_POOL.resize(threads)
@@ -85,7 +86,7 @@ def test_threads_give_the_same_bits():
 
 
 def coding(dtype, scale, step):
-    return dtype and Coding(scale, int(np.iinfo(dtype).min) + step, np.dtype(dtype))
+    return dtype and TensorQuantization(scale, int(np.iinfo(dtype).min) + step, np.dtype(dtype))
 
 
 @given(
@@ -107,5 +108,5 @@ def test_pointwise_rounds_as_onnx(shape, dtypes, step, has_bias, activation):
     if gives:
         steps, limits = np.rint(expected / np.float32(gives.scale)), np.iinfo(gives.dtype)
         expected = np.clip(steps + gives.zero_point, limits.min, limits.max).astype(gives.dtype)
-    out = Pointwise(takes, bias, activation, gives).apply(x)
+    out = ElementwiseKernel(takes, bias, activation, gives).apply(x)
     np.testing.assert_array_equal(out, expected, strict=True)

@@ -13,7 +13,7 @@ from onnxruntime import quantization
 
 import sparse8
 from benchmarks.models import agreement, zoo
-from sparse8.runtime.network.steps.stretch import Stretch
+from sparse8.runtime.network.steps.onnx_runtime import OnnxRuntimeSubgraph
 
 
 def test_minilm_as_xenova_quantized_it():
@@ -94,14 +94,14 @@ def export(kind, attention, dynamo, opset, path):
 )
 def test_attention_and_norms_are_ours(kind, attention, dynamo, opset, tmp_path, monkeypatch):
     torch.manual_seed(0)
-    path, theirs, run = tmp_path / "model.onnx", set(), Stretch.run
+    path, theirs, run = tmp_path / "model.onnx", set(), OnnxRuntimeSubgraph.run
     export(kind, attention, dynamo, opset, path)
 
     def noting(self, *arguments):
-        theirs.update(node.operator for node in self._nodes)
+        theirs.update(node.operator for node in self.nodes)
         run(self, *arguments)
 
-    monkeypatch.setattr(Stretch, "run", noting)
+    monkeypatch.setattr(OnnxRuntimeSubgraph, "run", noting)
     network = sparse8.load(path)
     inputs = {name: x.numpy() for name, x in example(kind, 3, 21).items()}
     (expected,) = onnxruntime.InferenceSession(path).run(None, inputs)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparse8.errors import FormatError
-from sparse8.formats.zero_pattern import find_block
+from sparse8.formats.block_detection import find_block
 from sparse8.spec import values
 from sparse8.spec.dense import state_from_dense
 from sparse8.spec.state import WEIGHT_OFFSET, LayerState
@@ -54,5 +54,5 @@ def _signed(array: Array) -> Array:
     return np.asarray(np.bitwise_xor(array, WEIGHT_OFFSET, order="C")).view(np.int8)
 
 
-def qparams_fields(side: str, pair: tuple[Any, Any] | None) -> dict[str, Any]:
-    return {f"{side}_scale": pair[0], f"{side}_zero_point": pair[1]} if pair else {}
+def qparams_fields(side: str, qparams: tuple[Any, Any] | None) -> dict[str, Any]:
+    return {f"{side}_scale": qparams[0], f"{side}_zero_point": qparams[1]} if qparams else {}

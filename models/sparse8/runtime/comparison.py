@@ -13,10 +13,10 @@ import numpy as np
 from sparse8 import formats
 from sparse8.errors import FormatError, LimitError, ParameterError, TensorError, shown
 from sparse8.kernels.threads import THREAD_POOL, set_num_threads
+from sparse8.onnx_runtime import onnx_runtime, reason, session_options
 from sparse8.runtime import files
 from sparse8.runtime.model import Model
 from sparse8.runtime.network.engine import Network
-from sparse8.runtime.network.sessions import onnx_runtime, reason, session_options
 from sparse8.spec import values
 from sparse8.spec.network import TensorSpec
 from sparse8.spec.values import Array

@@ -49,6 +49,14 @@ class TensorSpec(NamedTuple):
         return self.dimensions[axis] or f"{self.name}[{axis}]"
 
 
+class TensorQuantization(NamedTuple):
+    """How an 8-bit tensor's values stand for real ones."""
+
+    scale: float
+    zero_point: int
+    dtype: np.dtype[Any]
+
+
 class LayerUse(NamedTuple):
     """What one of our nodes says."""
 
@@ -101,7 +109,7 @@ class NetworkState(ModelState):
     kind = "network"
     model: onnx.ModelProto
     layers: Mapping[str, LayerState]
-    #: How a layer that chooses its input pair does so, unless the call says.
+    #: How a layer that quantizes its input dynamically does so, unless the call says.
     dynamic: str = "tensor"
     #: For each matrix product that stays on ONNX Runtime, by name, the reason.
     left_out: Mapping[str, str] = field(default_factory=dict)
@@ -122,8 +130,10 @@ class NetworkState(ModelState):
         derived = {
             "layers": layers,
             "left_out": dict(self.left_out),
-            "inputs": tuple(_spec(x, "input") for x in graph.input if x.name not in constants),
-            "outputs": tuple(_spec(each, "output") for each in graph.output),
+            "inputs": tuple(
+                tensor_spec(x, "input") for x in graph.input if x.name not in constants
+            ),
+            "outputs": tuple(tensor_spec(each, "output") for each in graph.output),
             "uses": tuple(_use(node, layers) for node in graph.node if node.domain == DOMAIN),
         }
         for name, value in derived.items():
@@ -183,7 +193,7 @@ def _check_self_contained(graph: onnx.GraphProto, nested: bool = False) -> None:
             )
 
 
-def _spec(value: onnx.ValueInfoProto, side: str) -> TensorSpec:
+def tensor_spec(value: onnx.ValueInfoProto, side: str) -> TensorSpec:
     tensor = value.type.tensor_type
     if not isinstance(value.name, str) or not value.name:
         raise StateError(f"an {side} is named {shown(value.name)}; its name must be UTF-8 text")

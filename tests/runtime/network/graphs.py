@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from sparse8 import Network
-from sparse8.runtime.network import schedule
+from sparse8.runtime.network import lowering
 from sparse8.spec.network import NetworkState
 from tests import reference
 from tests.layers import random_state
@@ -65,8 +65,7 @@ def meaning(state, inputs, dynamic=None):
 
 def unfused(state):
     """The network with every node but its layers on ONNX Runtime."""
-    finders = dict.fromkeys(["find_attention", "find_norms", "_bridge"], lambda *_: ())
-    with patch.multiple(schedule, **finders):
+    with patch.multiple(lowering, FUSED_OPERATORS={}, view_step=lambda *_: None):
         return Network(state)
 
 

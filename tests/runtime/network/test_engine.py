@@ -156,7 +156,7 @@ def test_a_pickle_gives_the_same_answers(network):
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ("h = Cast<to=7>(x)", r"'h' is a tensor\(int64\), but the graph takes it for float32"),
+        ("h = Cast<to=7>(x)", r"'h' is int64, but the graph takes it for float32"),
         ("h = Frobnicate(x)", "ONNX Runtime cannot run the graph.*Frobnicate"),
         ("h = Concat<axis=1>(x, x)", "ONNX Runtime cannot run the graph"),
     ],

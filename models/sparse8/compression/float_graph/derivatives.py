@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparse8.compression.float_graph.gelu import gelu
-from sparse8.runtime.network.nodes import Node
+from sparse8.graph import Node
 from sparse8.spec.values import Array
 
 #: Before this opset, Softmax works on all axes from its own on, and that is 1 by default.
 _ONE_AXIS_OPSET = 13
 
 
-class Call(NamedTuple):
+class NodeRun(NamedTuple):
     """A node as it ran."""
 
     node: Node
@@ -41,9 +41,9 @@ class Call(NamedTuple):
         return self.node.attribute(name, default) if given is None else given
 
 
-def gradient(call: Call) -> Array:
+def gradient(run: NodeRun) -> Array:
     """Summed over the axes along which the input was broadcast."""
-    found, shape = RULES[call.node.operator](call), call.x.shape
+    found, shape = RULES[run.node.operator](run), run.x.shape
     if found.shape != shape:
         found = found.sum(axis=tuple(range(found.ndim - len(shape))))
         found = found.sum(tuple(at for at, size in enumerate(shape) if size == 1), keepdims=True)
@@ -55,128 +55,128 @@ def is_known(node: Node, varying: Sequence[bool]) -> bool:
     return node.operator in RULES and not (node.operator in _FIRST_ONLY and any(varying[1:]))
 
 
-def _product(call: Call) -> Array:
-    left, right, g = *call.inputs, call.g
+def _product(run: NodeRun) -> Array:
+    left, right, g = *run.inputs, run.g
     if right.ndim == 1:
         right, g = right[:, None], g[..., None]
     if left.ndim == 1:
         left, g = left[None], g[..., None, :]
-    if call.at == 0:
+    if run.at == 0:
         return np.asarray(g @ right.swapaxes(-1, -2))
     found: Array = left.swapaxes(-1, -2) @ g
-    return found[..., 0] if call.x.ndim == 1 else found
+    return found[..., 0] if run.x.ndim == 1 else found
 
 
-def _softmax_axes(call: Call) -> tuple[int, ...]:
-    if call.opset >= _ONE_AXIS_OPSET:
-        return (call.node.attribute("axis", -1),)
-    return tuple(range(call.y.ndim))[call.node.attribute("axis", 1) :]
+def _softmax_axes(run: NodeRun) -> tuple[int, ...]:
+    if run.opset >= _ONE_AXIS_OPSET:
+        return (run.node.attribute("axis", -1),)
+    return tuple(range(run.y.ndim))[run.node.attribute("axis", 1) :]
 
 
-def _softmax(call: Call) -> Array:
-    weights = np.nan_to_num(call.y) if np.isnan(call.y.sum()) else call.y
-    weighted: Array = call.g * weights
-    weighted -= weights * weighted.sum(_softmax_axes(call), keepdims=True)
+def _softmax(run: NodeRun) -> Array:
+    weights = np.nan_to_num(run.y) if np.isnan(run.y.sum()) else run.y
+    weighted: Array = run.g * weights
+    weighted -= weights * weighted.sum(_softmax_axes(run), keepdims=True)
     return weighted
 
 
-def _layer_norm(call: Call) -> Array:
-    width = math.prod(call.x.shape[call.node.attribute("axis", -1) :])
-    x, g = call.x.reshape(-1, width), (call.g * call.inputs[1]).reshape(-1, width)
+def _layer_norm(run: NodeRun) -> Array:
+    width = math.prod(run.x.shape[run.node.attribute("axis", -1) :])
+    x, g = run.x.reshape(-1, width), (run.g * run.inputs[1]).reshape(-1, width)
     x = x - x.mean(axis=1, keepdims=True)
-    variance = np.vecdot(x, x)[:, None] / width + call.node.attribute("epsilon", 1e-5)
+    variance = np.vecdot(x, x)[:, None] / width + run.node.attribute("epsilon", 1e-5)
     x *= np.vecdot(g, x)[:, None] / (width * variance)
     g -= g.mean(axis=1, keepdims=True)
     g -= x
     g /= np.sqrt(variance)
-    return np.asarray(g.reshape(call.x.shape))
+    return np.asarray(g.reshape(run.x.shape))
 
 
-def _batch_norm(call: Call) -> Array:
-    gain = call.inputs[1] / np.sqrt(call.inputs[4] + call.node.attribute("epsilon", 1e-5))
-    return np.asarray(call.g * gain.reshape(-1, *[1] * (call.x.ndim - 2)))
+def _batch_norm(run: NodeRun) -> Array:
+    gain = run.inputs[1] / np.sqrt(run.inputs[4] + run.node.attribute("epsilon", 1e-5))
+    return np.asarray(run.g * gain.reshape(-1, *[1] * (run.x.ndim - 2)))
 
 
-def _unreduced(call: Call, reduced: Array) -> Array:
-    axes = call.setting("axes", 1)
+def _unreduced(run: NodeRun, reduced: Array) -> Array:
+    axes = run.setting("axes", 1)
     if axes is None or not len(axes):
-        axes = () if call.node.attribute("noop_with_empty_axes") else range(call.x.ndim)
-    shape = np.array(call.x.shape)
+        axes = () if run.node.attribute("noop_with_empty_axes") else range(run.x.ndim)
+    shape = np.array(run.x.shape)
     shape[list(axes)] = 1
-    return np.broadcast_to(reduced.reshape(shape), call.x.shape)
+    return np.broadcast_to(reduced.reshape(shape), run.x.shape)
 
 
-def _gather(call: Call) -> Array:
-    found = np.zeros(call.x.shape, np.float32)
-    before = (slice(None),) * (call.node.attribute("axis", 0) % found.ndim)
-    np.add.at(found, (*before, call.inputs[1]), call.g)
+def _gather(run: NodeRun) -> Array:
+    found = np.zeros(run.x.shape, np.float32)
+    before = (slice(None),) * (run.node.attribute("axis", 0) % found.ndim)
+    np.add.at(found, (*before, run.inputs[1]), run.g)
     return found
 
 
-def _slice(call: Call) -> Array:
-    starts, ends = call.setting("starts", 1), call.setting("ends", 2)
-    axes, steps = call.setting("axes", 3, range(len(starts))), call.setting("steps", 4)
-    index = [slice(None)] * call.x.ndim
+def _slice(run: NodeRun) -> Array:
+    starts, ends = run.setting("starts", 1), run.setting("ends", 2)
+    axes, steps = run.setting("axes", 3, range(len(starts))), run.setting("steps", 4)
+    index = [slice(None)] * run.x.ndim
     for at, axis in enumerate(axes):
         index[axis] = slice(starts[at], ends[at], 1 if steps is None else steps[at])
-    found = np.zeros(call.x.shape, np.float32)
-    found[tuple(index)] = call.g
+    found = np.zeros(run.x.shape, np.float32)
+    found[tuple(index)] = run.g
     return found
 
 
-def _concat(call: Call) -> Array:
-    axis = call.node.attribute("axis")
-    ends = np.cumsum([each.shape[axis] for each in call.inputs])
-    return np.split(call.g, ends, axis)[call.at]
+def _concat(run: NodeRun) -> Array:
+    axis = run.node.attribute("axis")
+    ends = np.cumsum([each.shape[axis] for each in run.inputs])
+    return np.split(run.g, ends, axis)[run.at]
 
 
-def _transpose(call: Call) -> Array:
-    order = call.node.attribute("perm")
-    return call.g.transpose(None if order is None else np.argsort(order))
+def _transpose(run: NodeRun) -> Array:
+    order = run.node.attribute("perm")
+    return run.g.transpose(None if order is None else np.argsort(order))
 
 
-def _reshaped(call: Call) -> Array:
-    return call.g.reshape(call.x.shape)
+def _reshaped(run: NodeRun) -> Array:
+    return run.g.reshape(run.x.shape)
 
 
-def _where_unchanged(call: Call) -> Array:
-    return np.asarray(call.g * (call.x == call.y))
+def _where_unchanged(run: NodeRun) -> Array:
+    return np.asarray(run.g * (run.x == run.y))
 
 
-RULES: dict[str, Callable[[Call], Any]] = {
-    **dict.fromkeys(("Add", "Sum", "Expand", "Identity", "Cast", "Dropout"), lambda c: c.g),
+RULES: dict[str, Callable[[NodeRun], Any]] = {
+    **dict.fromkeys(("Add", "Sum", "Expand", "Identity", "Cast", "Dropout"), lambda r: r.g),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshaped),
     **dict.fromkeys(("Relu", "Clip", "Max", "Min"), _where_unchanged),
-    "Sub": lambda c: -c.g if c.at else c.g,
-    "Neg": lambda c: -c.g,
-    "Mul": lambda c: c.g * c.inputs[1 - c.at],
-    "Div": lambda c: -c.g * c.y / c.x if c.at else c.g / c.inputs[1],
-    "Reciprocal": lambda c: -c.g * c.y**2,
-    "Pow": lambda c: c.g * c.inputs[1] * c.x ** (c.inputs[1] - 1),
-    "Sqrt": lambda c: c.g / (2 * c.y),
-    "Abs": lambda c: c.g * np.sign(c.x),
-    "Exp": lambda c: c.g * c.y,
-    "Log": lambda c: c.g / c.x,
-    "Erf": lambda c: c.g * np.exp(-(c.x**2)) * (2 / math.sqrt(math.pi)),
-    "Tanh": lambda c: c.g * (1 - c.y**2),
-    "Sigmoid": lambda c: c.g * c.y * (1 - c.y),
-    "LeakyRelu": lambda c: np.where(c.x < 0, c.g * c.node.attribute("alpha", 0.01), c.g),
+    "Sub": lambda r: -r.g if r.at else r.g,
+    "Neg": lambda r: -r.g,
+    "Mul": lambda r: r.g * r.inputs[1 - r.at],
+    "Div": lambda r: -r.g * r.y / r.x if r.at else r.g / r.inputs[1],
+    "Reciprocal": lambda r: -r.g * r.y**2,
+    "Pow": lambda r: r.g * r.inputs[1] * r.x ** (r.inputs[1] - 1),
+    "Sqrt": lambda r: r.g / (2 * r.y),
+    "Abs": lambda r: r.g * np.sign(r.x),
+    "Exp": lambda r: r.g * r.y,
+    "Log": lambda r: r.g / r.x,
+    "Erf": lambda r: r.g * np.exp(-(r.x**2)) * (2 / math.sqrt(math.pi)),
+    "Tanh": lambda r: r.g * (1 - r.y**2),
+    "Sigmoid": lambda r: r.g * r.y * (1 - r.y),
+    "LeakyRelu": lambda r: np.where(r.x < 0, r.g * r.node.attribute("alpha", 0.01), r.g),
     # The slope of the tanh form is within 0.001 of this.
-    "Gelu": lambda c: c.g * gelu(c.x)[1],
-    "Where": lambda c: c.g * (c.inputs[0] == (c.at == 1)),
+    "Gelu": lambda r: r.g * gelu(r.x)[1],
+    "Where": lambda r: r.g * (r.inputs[0] == (r.at == 1)),
     "MatMul": _product,
     "Softmax": _softmax,
-    "LogSoftmax": lambda c: c.g - np.exp(c.y) * c.g.sum(_softmax_axes(c), keepdims=True),
+    "LogSoftmax": lambda r: r.g - np.exp(r.y) * r.g.sum(_softmax_axes(r), keepdims=True),
     "LayerNormalization": _layer_norm,
     "BatchNormalization": _batch_norm,
-    "ReduceSum": lambda c: _unreduced(c, c.g),
-    "ReduceMean": lambda c: _unreduced(c, c.g * (c.y.size / c.x.size)),
-    "ReduceMax": lambda c: _unreduced(c, c.g) * (c.x == _unreduced(c, c.y)),
-    "ReduceL2": lambda c: _unreduced(c, c.g / c.y) * c.x,
+    "ReduceSum": lambda r: _unreduced(r, r.g),
+    "ReduceMean": lambda r: _unreduced(r, r.g * (r.y.size / r.x.size)),
+    "ReduceMax": lambda r: _unreduced(r, r.g) * (r.x == _unreduced(r, r.y)),
+    "ReduceL2": lambda r: _unreduced(r, r.g / r.y) * r.x,
     "Gather": _gather,
     "Slice": _slice,
     "Concat": _concat,
-    "Split": lambda c: np.concatenate(c.gradients, c.node.attribute("axis", 0)),
+    "Split": lambda r: np.concatenate(r.gradients, r.node.attribute("axis", 0)),
     "Transpose": _transpose,
 }
 _FIRST_ONLY = "Pow", "LayerNormalization", "BatchNormalization"

@@ -1,8 +1,9 @@
 """Runs a float graph forward and backward, with any weights in its layers.
 
-NumPy multiplies by the layers, and ONNX Runtime runs the stretches between them.
+NumPy multiplies by the layers, and ONNX Runtime runs the nodes between them.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 
@@ -11,13 +12,11 @@ import numpy as np
 from sparse8.compression.float_graph import derivatives
 from sparse8.compression.float_graph.gelu import gelu
 from sparse8.compression.float_graph.graph import FloatGraph, Layers
-from sparse8.runtime.network.dataflow import Dataflow
-from sparse8.runtime.network.limits import Allowance
-from sparse8.runtime.network.nodes import Node
-from sparse8.runtime.network.sessions import Session
+from sparse8.graph import Graph, Linear, Node
+from sparse8.graph.subgraphs import subgraph_session
+from sparse8.onnx_runtime import Session
 from sparse8.spec.activations import GELU, NONE, RELU
 from sparse8.spec.float_layer import FloatLayer
-from sparse8.spec.network import DOMAIN, LayerUse
 from sparse8.spec.values import Array
 
 Tensors = dict[str, Array]
@@ -37,20 +36,23 @@ def linear(layer: FloatLayer, x: Array) -> Array:
     return y.reshape(*x.shape[:-1], -1)
 
 
-class Site:
-    """A layer's place in the graph."""
+class LayerSite:
+    """One use of a layer in the graph."""
 
-    def __init__(self, use: LayerUse, node: Node, flow: Dataflow) -> None:
-        self.name, self.input, self.output = use.layer, node.inputs[0], use.output
-        self.reads, self.nodes = [self.input], [node]
-        self.activation = use.parameters.get("activation", NONE)
+    def __init__(self, node: Linear, graph: Graph, uses: Sequence[Linear]) -> None:
+        self.name, self.activation = node.layer, node.activation
+        (self.input,), (self.output,) = node.inputs, node.outputs
+        self.is_first = node is uses[0]
+        self.reads = [self.input]
         self._slope = f"{self.output}:slope"
-        #: The earlier tensor that its output is added to, as in a residual block.
+        #: The earlier tensor that its output is added to, as in a residual block, and their sum.
         self.residual: str | None = None
-        if self.activation == NONE and (add := flow.only_reader(self.output, "Add")):
-            other = add.inputs[add.inputs[0] == self.output]
-            if other in flow.makers and flow.makers[other].position < node.position:
-                self.residual = other
+        self.residual_sum: str | None = None
+        add = graph.only_consumer(self.output)
+        if add and add.operator == "Add" and self.activation == NONE and len(uses) == 1:
+            earlier = graph.producers.get(other := add.other_input(self.output))
+            if earlier and graph.position[earlier] < graph.position[node]:
+                self.residual, self.residual_sum = other, add.writes[0]
                 self.reads.append(other)
 
     def finish(self, y: Array, tensors: Tensors, taping: bool = False) -> None:
@@ -68,59 +70,77 @@ class Site:
         return gradient if self.activation == NONE else gradient * tape[self._slope]
 
 
-class Stretch:
+class _Subgraph:
     """The nodes between two layers."""
 
-    def __init__(self, nodes: Sequence[Node], flow: Dataflow, taped: Collection[str]) -> None:
-        self.nodes, self._flow = nodes, flow
+    def __init__(self, nodes: Sequence[Node], graph: Graph, taped: Collection[str]) -> None:
+        self.nodes, self._graph = nodes, graph
         made = [name for node in nodes for name in node.writes]
         read = dict.fromkeys(name for node in nodes for name in node.reads)
-        self.reads = [name for name in read if name not in made and not flow.is_constant(name)]
-        self._writes = [
-            name
-            for name in made
-            if name in taped or any(reader not in nodes for reader in flow.readers[name])
-        ]
+        self.reads = [name for name in read if name not in made and name not in graph.constants]
+        self._writes = [name for name in made if name in taped or not graph.is_private(name, nodes)]
         self._session: Session | None = None
 
     def run(self, tensors: Tensors) -> None:
         if self._writes:
-            self._session = self._session or self._flow.session(
-                self.nodes, self.reads, self._writes
+            self._session = self._session or subgraph_session(
+                self._graph, self.nodes, self.reads, self._writes
             )
-            results = self._session.run({x: tensors[x] for x in self.reads}, Allowance(np.inf))
+            results = self._session.run({x: tensors[x] for x in self.reads})
             tensors.update(zip(self._writes, results, strict=True))
 
 
 class Program:
-    def __init__(self, graph: FloatGraph) -> None:
-        self.flow = flow = graph.flow
+    def __init__(self, source: FloatGraph) -> None:
+        self.graph = graph = source.graph
         #: The tensors whose values depend on a layer's weights.
         self.varying: set[str] = set()
-        taped = set(flow.outputs)
-        for node in flow.nodes:
+        taped = set(graph.outputs)
+        for node in graph.nodes:
             follows = node.operator not in BLIND and not self.varying.isdisjoint(node.reads)
-            if follows or node.proto.domain == DOMAIN:
+            if follows or isinstance(node, Linear):
                 self.varying.update(node.writes)
                 taped.update(node.reads, node.writes)
 
-        uses = {use.output: use for use in graph.outline.uses}
-        self.steps: list[Site | Stretch] = []
-        for is_ours, nodes in groupby(flow.nodes, lambda node: node.proto.domain == DOMAIN):
+        nodes_of = defaultdict(list)
+        for each in source.linears:
+            nodes_of[each.layer].append(each)
+        sites: dict[Node, LayerSite] = {
+            each: LayerSite(each, graph, nodes_of[each.layer]) for each in source.linears
+        }
+        #: By layer: each of its uses, and the first.
+        self.uses = {name: [sites[node] for node in nodes] for name, nodes in nodes_of.items()}
+        self.sites = {name: uses[0] for name, uses in self.uses.items()}
+        self.steps: list[LayerSite | _Subgraph] = []
+        for is_ours, nodes in groupby(graph.nodes, sites.__contains__):
             if is_ours:
-                self.steps += [Site(uses[node.writes[0]], node, flow) for node in nodes]
+                self.steps += [sites[node] for node in nodes]
             else:
-                self.steps.append(Stretch(list(nodes), flow, taped))
-        self.sites = {step.name: step for step in self.steps if isinstance(step, Site)}
+                self.steps.append(_Subgraph(list(nodes), graph, taped))
+        # A layer's input, or an output, may be a constant.
+        needed = {*graph.outputs, *(site.input for site in sites.values())}
+        self._constants = {x: graph.constants[x] for x in needed if x in graph.constants}
         self._last_read = {name: at for at, step in enumerate(self.steps) for name in step.reads}
 
-    def walk(self, runs: Sequence[Tensors], kept: Collection[str] = ()) -> Iterator[Site]:
+    def follower(self, site: LayerSite) -> str | None:
+        """The layer that alone reads this one's output, if each of the two has one use."""
+        node = self.graph.only_consumer(site.output)
+        if (
+            isinstance(node, Linear)
+            and len(self.uses[site.name]) == len(self.uses[node.layer]) == 1
+        ):
+            return node.layer
+        return None
+
+    def walk(self, runs: Sequence[Tensors], kept: Collection[str] = ()) -> Iterator[LayerSite]:
         """Takes all runs through the graph together. The caller applies each layer to each."""
+        for tensors in runs:
+            tensors.update(self._constants)
         for at, step in enumerate(self.steps):
-            if isinstance(step, Site):
+            if isinstance(step, LayerSite):
                 yield step
             for tensors in runs:
-                if isinstance(step, Stretch):
+                if isinstance(step, _Subgraph):
                     step.run(tensors)
                 for name in list(tensors):
                     if name not in kept and self._last_read.get(name, at) <= at:
@@ -134,9 +154,9 @@ class Program:
 
     def record(self, layers: Layers, batch: Tensors) -> Tensors:
         """A run that keeps all that `backward` needs."""
-        tape = self.flow.constants | batch
+        tape = self.graph.constants.arrays | batch
         for step in self.steps:
-            if isinstance(step, Site):
+            if isinstance(step, LayerSite):
                 step.finish(linear(layers[step.name], tape[step.input]), tape, taping=True)
             else:
                 step.run(tape)
@@ -147,7 +167,7 @@ class Program:
         layers: Layers,
         tape: Tensors,
         seeds: Mapping[str, Array],
-        visit: Callable[[Site, Array], None],
+        visit: Callable[[LayerSite, Array], None],
     ) -> None:
         """From gradients at some tensors, gives `visit` the gradient at each layer's product."""
         gradients = dict(seeds)
@@ -156,7 +176,7 @@ class Program:
             gradients[name] = gradients[name] + gradient if name in gradients else gradient
 
         for step in reversed(self.steps):
-            if isinstance(step, Stretch):
+            if isinstance(step, _Subgraph):
                 for node in reversed(step.nodes):
                     for name, gradient in self._through(node, tape, gradients):
                         add(name, gradient)
@@ -168,8 +188,7 @@ class Program:
                 visit(step, gradient)
 
     def is_varying_float(self, name: str) -> bool:
-        floats = "tensor(float)", "tensor(double)", "tensor(float16)"
-        return name in self.varying and self.flow.inferred[name].type in floats
+        return name in self.varying and self.graph.dtype(name) in ("float32", "float64", "float16")
 
     def passes_gradients(self, node: Node) -> bool:
         varying = list(map(self.is_varying_float, node.inputs))
@@ -182,10 +201,10 @@ class Program:
             gradients.pop(name) if name in gradients else np.zeros(tape[name].shape, np.float32)
             for name in node.writes
         ]
-        ran = node, self.flow.opset, [tape.get(name) for name in node.inputs], tape[node.writes[0]]
+        ran = node, self.graph.opset, [tape.get(name) for name in node.inputs], tape[node.writes[0]]
         with np.errstate(all="ignore"):  # callers pass over a batch whose gradient is not finite
             return [
-                (name, derivatives.gradient(derivatives.Call(*ran, given, at)))
+                (name, derivatives.gradient(derivatives.NodeRun(*ran, given, at)))
                 for at, name in enumerate(node.inputs)
                 if self.is_varying_float(name)
             ]

@@ -10,15 +10,14 @@ from onnx import ModelProto
 
 from sparse8.errors import FormatError, LimitError, StateError, shown
 from sparse8.formats import json
+from sparse8.formats.chains.finder import ChainFinder
 from sparse8.formats.contents import Contents, blaming
-from sparse8.formats.graph import Graph
 from sparse8.formats.limits import Limits
-from sparse8.formats.onnx import document, export, vetting
-from sparse8.formats.onnx.constants import Constants
-from sparse8.formats.onnx.extraction import extract
-from sparse8.formats.onnx.lowering import lower
-from sparse8.formats.onnx.nodes import in_running_order
-from sparse8.formats.onnx.unfusing import expose_layers
+from sparse8.formats.onnx import parsing, upload_checks
+from sparse8.formats.onnx.reader.file_graph import FileGraph
+from sparse8.formats.onnx.reader.network import network_of
+from sparse8.formats.onnx.reader.operators import operators_of
+from sparse8.formats.onnx.writer import models
 from sparse8.formats.weights import qparams_fields
 from sparse8.spec.metadata import NO_METADATA, Metadata
 from sparse8.spec.model import ChainState
@@ -26,34 +25,35 @@ from sparse8.spec.network import NetworkState
 from sparse8.spec.state import LayerState
 
 _METADATA = "sparse8.metadata"
+_USUAL_RANK = 2
 
 
 def scan(data: bytes, limits: Limits, folder: Path | None = None) -> Contents:
-    model = document.parse(data, limits)
+    model = parsing.parse(data, limits)
     metadata = _take_metadata(model, limits)
-    objection = vetting.objection(model) if limits.untrusted else None
-    model = document.flattened(model, limits)
-    expose_layers(model)
-    nodes = in_running_order(model.graph.node)
-    constants = Constants(model.graph, nodes, limits, folder)
-    # Older exporters list the weights among the inputs.
-    inputs = [item.name for item in model.graph.input if item.name not in constants.stored]
-    outputs = [item.name for item in model.graph.output]
+    objection = upload_checks.objection(model) if limits.untrusted else None
+    model = parsing.flattened(model, limits)
+    graph = FileGraph(model, limits, folder)
     # Our own files spell out every bound.
-    qparams_clip = model.producer_name != export.PRODUCER
-    graph = Graph(lower(nodes, outputs, constants), inputs, outputs, qparams_clip)
-    if objection and not graph.layers:
+    qparams_clip = model.producer_name != models.PRODUCER
+    finder = ChainFinder(operators_of(graph), graph.inputs, graph.outputs, qparams_clip)
+    if objection and not finder.layers:
         raise FormatError(objection)
 
     def network() -> NetworkState:
         if objection:
             raise FormatError(objection)
-        return extract(model, nodes, graph, constants, limits, folder)
+        return network_of(graph, finder, limits, folder)
 
-    contents = replace(graph.contents(), metadata=metadata)
+    contents = replace(finder.contents(), metadata=metadata)
     if not contents.obstacle:
         contents = _decoded(contents, model, limits)
-    return replace(contents, network=network) if contents.obstacle else contents
+    if contents.obstacle:
+        return replace(contents, network=network)
+    rank = len(graph.header.graph.input[0].type.tensor_type.shape.dim)
+    if rank not in (0, _USUAL_RANK):
+        metadata = Metadata.parse(metadata.to_fields() | {"input_rank": rank})
+    return replace(contents, metadata=metadata)
 
 
 def _take_metadata(model: ModelProto, limits: Limits) -> Metadata:
@@ -90,7 +90,7 @@ def _decoded(chain: Contents, model: ModelProto, limits: Limits) -> Contents:
 
 def _with_recorded_qparams(state: LayerState, model: ModelProto, limits: Limits) -> LayerState:
     for entry in model.metadata_props:
-        if entry.key == export.OUTPUT_PAIR and state.output_scale is None:
+        if entry.key == models.OUTPUT_QPARAMS and state.output_scale is None:
             match json.parse(str(entry.value).encode(), limits.max_json_depth):
                 case [scale, zero_point]:
                     return state.replace(**qparams_fields("output", (scale, zero_point)))
@@ -100,12 +100,12 @@ def _with_recorded_qparams(state: LayerState, model: ModelProto, limits: Limits)
 def write(model: ChainState | NetworkState, exact: bool = True) -> bytes:
     """Unless `exact`, in the form that ONNX Runtime runs fastest, which is for timing it fairly.
 
-    That form has int8 weights, and one pair for each tensor.
+    That form has int8 weights, and one scale for each activation.
     """
     if isinstance(model, NetworkState):
-        proto = export.of_network(model, exact)
+        proto = models.of_network(model, exact)
     else:
-        proto = export.of_chain(model.layers, exact)
+        proto = models.of_chain(model.layers, model.metadata.input_rank or _USUAL_RANK, exact)
     if model.metadata:
         value = orjson.dumps(model.metadata.to_fields()).decode()
         proto.metadata_props.add(key=_METADATA, value=value)

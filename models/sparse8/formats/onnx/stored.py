@@ -9,9 +9,9 @@ from google.protobuf.message import EncodeError  # type: ignore[import-untyped, 
 from sparse8.errors import FormatError, LimitError, StateError, shown
 from sparse8.formats.contents import Contents, Entry, blaming, cannot_chain
 from sparse8.formats.limits import Limits
-from sparse8.formats.onnx import document, vetting
-from sparse8.formats.onnx.nodes import label
+from sparse8.formats.onnx import parsing, upload_checks
 from sparse8.formats.weights import qparams_fields
+from sparse8.graph.node import node_label
 from sparse8.spec.metadata import Metadata
 from sparse8.spec.network import DOMAIN, LayerUse, NetworkState, names_read
 from sparse8.spec.state import LayerState
@@ -46,8 +46,8 @@ def network_of(
                 f"left_out, and different names for its {len(layers)} layers"
             )
     limits.check("max_layers", len(layers), "the number of layers")
-    model = document.parse(graph, limits)
-    if limits.untrusted and (objection := vetting.objection(model)):
+    model = parsing.parse(graph, limits)
+    if limits.untrusted and (objection := upload_checks.objection(model)):
         raise FormatError(objection)
     states, size = {}, 0
     for name, fields in zip(names, layers, strict=True):
@@ -96,7 +96,7 @@ def _before(
     for node in network.model.graph.node:
         read = [first_operators[each] for each in names_read(node) if each in first_operators]
         if read and node.domain != DOMAIN:
-            first_operators |= dict.fromkeys(node.output, read[0] or label(node))
+            first_operators |= dict.fromkeys(node.output, read[0] or node_label(node))
     if not is_stated and (between := first_operators.get(uses[following].input)):
         raise cannot_chain(following, between)
     return _as_used(network, uses[name])

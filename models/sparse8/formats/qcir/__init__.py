@@ -27,8 +27,8 @@ def scan(data: bytes, limits: Limits) -> Contents:
     if not documents:
         raise FormatError("the file holds no QCIR graph")
     if len(documents) == 1:
-        return reader.graph_of(documents[0], "").contents()
-    graphs = [reader.graph_of(document, f"{document.name}/").contents() for document in documents]
+        return reader.finder_of(documents[0], "").contents()
+    graphs = [reader.finder_of(document, f"{document.name}/").contents() for document in documents]
     entries = {name: entry for graph in graphs for name, entry in graph.entries.items()}
     return Contents(entries, f"the file has {len(graphs)} graphs")
 

@@ -1,4 +1,4 @@
-"""A QCIR graph as steps."""
+"""A QCIR graph's nodes, each as its part in a layer."""
 
 import math
 from functools import partial
@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from sparse8.errors import FormatError, shown
-from sparse8.formats.graph import Graph
-from sparse8.formats.operators import Bounds, Operator, Role
+from sparse8.formats.chains.finder import ChainFinder
+from sparse8.formats.chains.operators import Bounds, Operator, Role
 from sparse8.formats.qcir.codec import Document, Node
 from sparse8.formats.qcir.tensors import Tensor
 from sparse8.formats.weights import Weights
@@ -22,7 +22,7 @@ _ROLES: dict[str, Role] = {
     "Convert": "recode",
 }
 LOWER_BOUND, UPPER_BOUND = "ElementWiseMaximum", "ElementWiseMinimum"
-#: QCIR has no field for how a layer chooses its input pair, so its weight's name ends in these.
+#: QCIR has no field for how a layer quantizes dynamically, so its weight's name ends in these.
 CHOICE_SUFFIXES = {
     ".by_tensor": ("dynamic", "tensor"),
     ".by_row": ("dynamic", "row"),
@@ -31,13 +31,13 @@ CHOICE_SUFFIXES = {
 _ZERO_POINT_SHIFTS = {"ufixed8": 0, "uint8": 0, "sfixed8": 128, "int8": 128}
 
 
-def graph_of(document: Document, prefix: str) -> Graph:
+def finder_of(document: Document, prefix: str) -> ChainFinder:
     steps = [_step(node, document, prefix) for node in document.nodes]
     inputs, outputs = (
         [str(index) for index, tensor in enumerate(document.tensors) if tensor.role == role]
         for role in ("write", "read")
     )
-    return Graph(steps, inputs, outputs, qparams_clip=False)
+    return ChainFinder(steps, inputs, outputs, qparams_clip=False)
 
 
 def _step(node: Node, document: Document, prefix: str) -> Operator:
@@ -46,8 +46,8 @@ def _step(node: Node, document: Document, prefix: str) -> Operator:
     if node.package != PACKAGE or not inputs or len(outputs) != 1:
         return step
     source, *constants = (document.tensors[index] for index in node.inputs)
-    step.takes = partial(_pair, source)
-    step.gives = partial(_pair, document.tensors[node.outputs[0]])
+    step.takes = partial(_qparams, source)
+    step.gives = partial(_qparams, document.tensors[node.outputs[0]])
     if not constants:
         step.activation = activations.of_operator(node.operator)
         step.role = "activation" if step.activation else _ROLES.get(node.operator, "other")
@@ -79,7 +79,7 @@ def _quantization(tensor: Tensor) -> tuple[Array, Array, int]:
     return scales, -np.array(encoding.offsets or [0], np.int64), encoding.axis
 
 
-def _pair(tensor: Tensor) -> QParams | None:
+def _qparams(tensor: Tensor) -> QParams | None:
     if tensor.dtype == "float32":
         return None
     encoding = tensor.encoding

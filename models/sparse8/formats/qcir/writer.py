@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparse8.errors import FormatError
-from sparse8.formats.folding import range_of
+from sparse8.formats.chains.folding import range_of
 from sparse8.formats.qcir.codec import Document, Node, check_size
 from sparse8.formats.qcir.reader import CHOICE_SUFFIXES, LOWER_BOUND, PACKAGE, UPPER_BOUND
 from sparse8.formats.qcir.tensors import Encoding, Tensor
@@ -24,22 +24,22 @@ def document_of(states: Sequence[LayerState]) -> Document:
     nodes: list[Node] = []
     tensors: list[Tensor] = []
 
-    def add(operator: str, name: str, width: int, pair: Encoding | None, *more: Tensor) -> None:
+    def add(operator: str, name: str, width: int, encoding: Encoding | None, *more: Tensor) -> None:
         """Add a node that reads the last tensor and `more`."""
         inputs = range(len(tensors) - 1, len(tensors) + len(more))
-        tensors.extend([*more, _activation(f"{name}.output", width, pair)])
+        tensors.extend([*more, _activation(f"{name}.output", width, encoding)])
         nodes.append(Node(name, PACKAGE, operator, inputs, [len(tensors) - 1]))
 
     for index, state in enumerate(states):
-        takes = _pair(state.input_scale, state.input_zero_point)
-        gives = _pair(state.output_scale, state.output_zero_point)
+        takes = _qparams(state.input_scale, state.input_zero_point)
+        gives = _qparams(state.output_scale, state.output_zero_point)
         if not tensors:
             tensors.append(replace(_activation("input", state.in_features, takes), role="write"))
         if tensors[-1].encoding != takes:
             if takes and tensors[-1].encoding:
                 raise FormatError(
                     f"QCIR can't hold layers[{index}].input_scale and input_zero_point: "
-                    "they must equal the output pair of the layer before"
+                    "they must equal those of the output of the layer before"
                 )
             add("Quantize" if takes else "Dequantize", f"{index}.input", state.in_features, takes)
         activation, is_last = ACTIVATIONS[state.activation or NONE], index == len(states) - 1
@@ -71,8 +71,8 @@ def document_of(states: Sequence[LayerState]) -> Document:
 
 
 def _is_bounded_by_its_qparams(state: LayerState) -> bool:
-    """Whether the last bounds are just the output pair's range, so that they need no nodes."""
-    if not (pair := state.defaults.qparams("output")):
+    """Whether the last bounds are just the output's range, so that they need no nodes."""
+    if not (qparams := state.defaults.qparams("output")):
         return False
     last: tuple[Any, Any] = state.output_min, state.output_max
     if ACTIVATIONS[state.activation or NONE].only_clips:
@@ -80,7 +80,7 @@ def _is_bounded_by_its_qparams(state: LayerState) -> bool:
             return False
         is_cut_by_relu = state.linear_min is None and state.activation == RELU
         last = 0.0 if is_cut_by_relu else state.linear_min, state.linear_max
-    return all(np.all(bound == end) for bound, end in zip(last, range_of(pair), strict=True))
+    return all(np.all(bound == end) for bound, end in zip(last, range_of(qparams), strict=True))
 
 
 def _bounds(state: LayerState, index: int) -> dict[str, list[_Step]]:
@@ -94,14 +94,14 @@ def _bounds(state: LayerState, index: int) -> dict[str, list[_Step]]:
     return steps
 
 
-def _pair(scale: float | None, zero_point: int | None) -> Encoding | None:
+def _qparams(scale: float | None, zero_point: int | None) -> Encoding | None:
     if scale is None or zero_point is None:
         return None
     return Encoding("scale_offset", (scale,), (-zero_point,))
 
 
-def _activation(name: str, width: int, pair: Encoding | None) -> Tensor:
-    return Tensor(name, (1, width), "ufixed8" if pair else "float32", "native", pair)
+def _activation(name: str, width: int, encoding: Encoding | None) -> Tensor:
+    return Tensor(name, (1, width), "ufixed8" if encoding else "float32", "native", encoding)
 
 
 def _constants(state: LayerState, index: int) -> list[Tensor]:

@@ -22,7 +22,7 @@ class NormJob(Struct):
     width: int
     epsilon: Float32
     #: If not, the mean is taken to be 0.
-    centres: int
+    subtracts_mean: int
     gains: Floats
     shifts: Floats
     x: Floats
@@ -43,12 +43,12 @@ def _add(x: Floats, residual: Floats, width: int, sums: Floats) -> None:
 
 
 @inlined
-def _moments(x: Floats, width: int, centres: int) -> tuple[Float32, Float32]:
+def _moments(x: Floats, width: int, subtracts_mean: int) -> tuple[Float32, Float32]:
     """The mean and the variance. Two passes keep a large mean from swamping the variance."""
     whole = width & -WIDE
     sums = squares = broadcast(np.float32(0), WIDE)
     mean = np.float32(0)
-    if centres:
+    if subtracts_mean:
         for at in range(0, whole, WIDE):
             sums = sums + load(x + at, WIDE)
         mean = total(sums)
@@ -79,7 +79,7 @@ def normalize_rows(jobs: NormJob) -> int:
             if job.has_residual:
                 _add(x, job.residual + row * width, width, job.sums + row * width)
                 x = job.sums + row * width
-            mean, variance = _moments(x, width, job.centres)
+            mean, variance = _moments(x, width, job.subtracts_mean)
             factor = np.float32(1) / np.sqrt(variance + job.epsilon)
             for at in range(0, whole, WIDE):
                 unit = (load(x + at, WIDE) - mean) * factor
@@ -98,16 +98,21 @@ def _describe_norm(
     job.rows, job.x, job.residual, job.sums, job.out = rows, x, residual, sums, out
 
 
-class LayerNorm:
+class LayerNormKernel:
     def __init__(
-        self, gains: Array, shifts: Array, epsilon: float, has_residual: bool, centres: bool = True
+        self,
+        gains: Array,
+        shifts: Array,
+        epsilon: float,
+        has_residual: bool,
+        subtracts_mean: bool = True,
     ) -> None:
         self._kept_alive = gains, shifts
         self.width = len(gains)
         self._template = NormJob.new(
             width=self.width,
             epsilon=epsilon,
-            centres=centres,
+            subtracts_mean=subtracts_mean,
             gains=gains,
             shifts=shifts,
             has_residual=has_residual,

@@ -1,6 +1,7 @@
 """A whole ONNX graph that runs in one call."""
 
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -11,19 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparse8 import formats
+from sparse8.advice import option
 from sparse8.errors import ParameterError, StateError, TensorError, shown
+from sparse8.graph import Graph, passes
+from sparse8.graph.dag import needed_for
+from sparse8.graph.input_rules import InputRules
 from sparse8.kernels.threads import THREAD_POOL
+from sparse8.onnx_runtime import MemoryLimitError
 from sparse8.runtime.immutable import Immutable
 from sparse8.runtime.layer import SparseLinear
-from sparse8.runtime.network.dataflow import Dataflow
-from sparse8.runtime.network.inputs import InputRules
-from sparse8.runtime.network.limits import Allowance, MemoryLimitError, Turns
-from sparse8.runtime.network.schedule import needed, steps_of
-from sparse8.runtime.network.simplify import fold_constants, merge_twins
-from sparse8.runtime.network.steps.layers import Layers
+from sparse8.runtime.network.limits import CallBudget, SharedLock
+from sparse8.runtime.network.lowering import fuse_operators, lower
+from sparse8.runtime.network.steps.linear import LinearStep
+from sparse8.runtime.network.steps.onnx_runtime import OnnxRuntimeSubgraph
 from sparse8.runtime.network.steps.step import Step, Tensors
-from sparse8.runtime.network.steps.stretch import Stretch
-from sparse8.runtime.network.survey import survey
 from sparse8.spec import values
 from sparse8.spec.network import NetworkState
 from sparse8.spec.parameters import DYNAMIC_MODES
@@ -43,6 +45,8 @@ class NetworkPlan:
     dynamic: str
     #: Roughly how many seconds one thread needs. It knows little of ONNX Runtime's share.
     cost: float
+    #: Whether axis 0 of each input and output counts samples, none of which affects another.
+    independent: bool = False
 
 
 class StepTime(NamedTuple):
@@ -75,32 +79,37 @@ class Network(Immutable):
         self.dynamic, self.left_out = state.dynamic, MappingProxyType(state.left_out)
         self.metadata, self.card = state.metadata, MappingProxyType(state.metadata.card)
         self.max_call_bytes = max_call_bytes
-        self._flow = Dataflow(state, max_call_bytes or math.inf)
-        survey(self._flow, state)
-        fold_constants(self._flow)
-        merge_twins(self._flow)
-        self.rules = InputRules(self.inputs, self._flow)
+        self._max_bytes = max_call_bytes or math.inf
+        self._stored_graph = Graph.of_network(state)
+        graph = self._stored_graph.copy()
+        passes.simplify(graph, self._max_bytes)
+        _check_types(graph, state)
+        self.rules = InputRules(self.inputs, graph)
+        fuse_operators(graph)
         self.layers = MappingProxyType(
             {name: SparseLinear(it) for name, it in state.layers.items()}
         )
-        steps = steps_of(self._flow, state, self.layers)
+        steps = lower(graph, state, self.layers, self._max_bytes)
 
-        stretches = [step for step in steps if isinstance(step, Stretch)]
-        for stretch in stretches:
-            stretch.session()
+        subgraphs = [step for step in steps if isinstance(step, OnnxRuntimeSubgraph)]
+        for subgraph in subgraphs:
+            subgraph.session(self._max_bytes)
+        constants = graph.constants.arrays
+        folded = constants.keys() - self._stored_graph.constants.arrays.keys()
         self.nbytes = (
-            self._flow.nbytes
+            self._stored_graph.nbytes
+            + sum(constants[name].nbytes for name in folded)
             + sum(layer.nbytes for layer in self.layers.values())
-            + sum(stretch.nbytes for stretch in stretches)
+            + sum(subgraph.nbytes for subgraph in subgraphs)
         )
-        layer_steps = [step for step in steps if isinstance(step, Layers)]
+        layer_steps = [step for step in steps if isinstance(step, LinearStep)]
         self._is_dynamic = any(step.is_dynamic for step in layer_steps)
         self._seconds_a_row = _WHOLE_OVER_LAYERS * sum(step.seconds_a_row for step in layer_steps)
         self._seconds_a_call = _SECONDS_A_STEP * len(steps)
         self._first_features = self.layers[state.uses[0].layer].in_features
         self._output_names = tuple(spec.name for spec in self.outputs)
-        self._program = lru_cache(maxsize=16)(partial(_program, steps, self._flow.constants))
-        self._turns = Turns()
+        self._program = lru_cache(maxsize=16)(partial(_program, steps, constants))
+        self._lock = SharedLock()
 
     def __call__(
         self, inputs: Any, outputs: Sequence[str] | None = None, dynamic: str | None = None
@@ -122,11 +131,11 @@ class Network(Immutable):
             inputs = {self.inputs[0].name: inputs}
         names = self._output_names if outputs is None else self._chosen_outputs(outputs)
         if dynamic is not None:
-            values.choice(dynamic, "dynamic", DYNAMIC_MODES, ParameterError)
+            values.choice(dynamic, option("dynamic"), DYNAMIC_MODES, ParameterError)
             if not self._is_dynamic:
                 raise ParameterError(
-                    f"dynamic is {shown(dynamic)}, which has no effect: no layer of this network "
-                    "chooses its input pair"
+                    f"{option('dynamic')} is {shown(dynamic)}, which has no effect: no layer of "
+                    "this network quantizes its input dynamically"
                 )
         arrays = self.rules.check(inputs)
         # An integer is taken for a token, and floats for the first layer's features.
@@ -140,32 +149,39 @@ class Network(Immutable):
     def _chosen_outputs(self, outputs: Any) -> tuple[str, ...]:
         known = ", ".join(map(shown, self._output_names))
         if not isinstance(outputs, list | tuple) or not outputs:
-            raise ParameterError(f"outputs is {shown(outputs)}; it must list some of {known}")
+            raise ParameterError(
+                f"{option('outputs')} is {shown(outputs)}; it must list some of {known}"
+            )
         for name in outputs:
             if not isinstance(name, str) or name not in self._output_names:
                 raise ParameterError(f"the output {shown(name)} is unknown; they are {known}")
         return tuple(dict.fromkeys(outputs))
 
-    def execute(self, plan: NetworkPlan, seconds: float | None = None) -> dict[str, Array]:
-        """Run a checked call, for at most `seconds`."""
-        allowance = Allowance(self._flow.max_bytes, seconds)
+    def execute(
+        self,
+        plan: NetworkPlan,
+        seconds: float | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> dict[str, Array]:
+        """Run a checked call, for at most `seconds`, and only until `cancelled` is set."""
+        budget = CallBudget(self._max_bytes, seconds, cancelled)
         if self.max_call_bytes is None:
-            return self._execute(plan, allowance)
-        meetings = self._turns.meetings
+            return self._execute(plan, budget)
+        overlaps = self._lock.overlaps
         try:
-            with self._turns.together():
-                return self._execute(plan, allowance)
+            with self._lock.shared():
+                return self._execute(plan, budget)
         except MemoryLimitError:
-            if self._turns.meetings == meetings:
+            if self._lock.overlaps == overlaps:
                 raise
         # Calls share ONNX Runtime's memory, so another one may have taken it.
-        with self._turns.alone():
-            return self._execute(plan, allowance)
+        with self._lock.exclusive():
+            return self._execute(plan, budget)
 
-    def _execute(self, plan: NetworkPlan, allowance: Allowance) -> dict[str, Array]:
+    def _execute(self, plan: NetworkPlan, budget: CallBudget) -> dict[str, Array]:
         program = self._program(plan.outputs)
         tensors = program.constants | plan.inputs
-        for _ in _run(program, tensors, plan, allowance):
+        for _ in _run(program, tensors, plan, budget):
             pass
         return {
             name: tensors[name] if name in program.fresh else np.array(tensors[name], order="C")
@@ -178,7 +194,7 @@ class Network(Immutable):
         program = self._program(plan.outputs)
         tensors = program.constants | plan.inputs
         times, start = [], perf_counter()
-        for step in _run(program, tensors, plan, Allowance(self._flow.max_bytes)):
+        for step in _run(program, tensors, plan, CallBudget(self._max_bytes)):
             times.append(StepTime(step.kind, step.name, perf_counter() - start))
             start = perf_counter()
         return times
@@ -186,7 +202,7 @@ class Network(Immutable):
     def to_state(self) -> NetworkState:
         layers = {name: LayerState.parse(layer.to_state()) for name, layer in self.layers.items()}
         return NetworkState(
-            self._flow.to_model(), layers, self.dynamic, self.left_out, self.metadata
+            self._stored_graph.to_model(), layers, self.dynamic, self.left_out, self.metadata
         )
 
     def to_safetensors(self) -> bytes:
@@ -202,9 +218,21 @@ class Network(Immutable):
         return f"Network(inputs={inputs}, outputs={outputs}, layers={len(self.layers)})"
 
 
+def _check_types(graph: Graph, state: NetworkState) -> None:
+    wanted: list[tuple[str, Any]] = [
+        (use.input, use.call(state.layers[use.layer]).input_dtype) for use in state.uses
+    ]
+    for name, dtype in (*wanted, *((spec.name, spec.dtype) for spec in state.outputs)):
+        if graph.dtype(name) != np.dtype(dtype).name:
+            raise StateError(
+                f"{shown(name)} is {graph.dtype(name)}, but the graph takes it for "
+                f"{np.dtype(dtype)}"
+            )
+
+
 def _program(steps: list[Step], constants: Tensors, outputs: tuple[str, ...]) -> _Program:
     live, program = set(outputs), []
-    for step in reversed(needed(steps, outputs)):
+    for step in reversed(needed_for(outputs, steps)):
         program.append((step, [name for name in (*step.reads, *step.writes) if name not in live]))
         live.update(step.reads)
     fresh = {name for step, _ in program if step.writes_fresh_arrays for name in step.writes}
@@ -214,17 +242,17 @@ def _program(steps: list[Step], constants: Tensors, outputs: tuple[str, ...]) ->
 
 
 def _run(
-    program: _Program, tensors: Tensors, plan: NetworkPlan, allowance: Allowance
+    program: _Program, tensors: Tensors, plan: NetworkPlan, budget: CallBudget
 ) -> Iterator[Step]:
     """Yields each step once it has run."""
-    dynamic, is_limited = plan.dynamic, allowance.is_limited
-    allowance.start()
+    dynamic, is_limited = plan.dynamic, budget.is_limited
+    budget.start()
     THREAD_POOL.threads_for(plan.cost)  # no one step of a small model is worth waking threads for
     try:
         for step, finished in program.steps:
-            step.run(tensors, dynamic, allowance)
+            step.run(tensors, dynamic, budget)
             if is_limited:
-                allowance.account({name: tensors[name] for name in step.writes}, finished)
+                budget.account({name: tensors[name] for name in step.writes}, finished)
             for name in finished:
                 del tensors[name]
             yield step
@@ -232,4 +260,4 @@ def _run(
         shapes = ", ".join(f"{shown(name)} {list(x.shape)}" for name, x in plan.inputs.items())
         raise TensorError(f"the network cannot run on the inputs {shapes}: {error}") from None
     except MemoryError:
-        raise MemoryLimitError(math.inf) from None
+        raise MemoryLimitError.of(math.inf) from None

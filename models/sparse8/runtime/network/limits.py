@@ -4,30 +4,30 @@ import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 from sparse8.errors import LimitError, TimeLimitError
+from sparse8.onnx_runtime import MemoryLimitError
 
 #: A kernel can't be stopped, so it doesn't start if it would be late even this much quicker than
 #: its estimate.
 OPTIMISM = 3
-_WATCH_SECONDS = 0.02
 
 
-class MemoryLimitError(LimitError):
-    def __init__(self, max_bytes: float) -> None:
-        limit = "there is" if math.isinf(max_bytes) else f"its limit of {max_bytes:,} bytes"
-        super().__init__(f"the network needs more memory for one call than {limit}")
-
-
-class Allowance:
+class CallBudget:
     """What a call may still use."""
 
-    def __init__(self, max_bytes: float, seconds: float | None = None) -> None:
-        self.max_bytes, self._seconds = max_bytes, seconds
-        self.is_limited = max_bytes < math.inf or seconds is not None
-        self.deadline = math.inf if seconds is None else monotonic() + seconds
+    def __init__(
+        self,
+        max_bytes: float,
+        seconds: float | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> None:
+        self.max_bytes, self._seconds, self._cancelled = max_bytes, seconds, cancelled
+        self.may_stop = seconds is not None or cancelled is not None
+        self.is_limited = max_bytes < math.inf or self.may_stop
+        self._deadline = math.inf if seconds is None else monotonic() + seconds
         self.start()
 
     def start(self) -> None:
@@ -48,56 +48,32 @@ class Allowance:
     def require(self, nbytes: int, seconds: float = 0) -> None:
         """Refuse a step that takes this much more memory, and at least this long."""
         if self._held_bytes + nbytes > self.max_bytes:
-            raise MemoryLimitError(self.max_bytes)
-        if monotonic() + seconds > self.deadline:
+            raise MemoryLimitError.of(self.max_bytes)
+        if self._is_cancelled():
+            raise LimitError("the call was cancelled")
+        if monotonic() + seconds > self._deadline:
             raise TimeLimitError(f"the call needs more than its limit of {self._seconds:g} seconds")
 
+    def must_stop(self) -> bool:
+        return self._is_cancelled() or monotonic() > self._deadline
 
-class Watchdog:
-    """Tells ONNX Runtime to stop the runs that are past their deadlines."""
-
-    def __init__(self) -> None:
-        self._deadlines: dict[Any, float] = {}
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
-
-    @contextmanager
-    def watching(self, run_options: Any, deadline: float) -> Iterator[None]:
-        with self._lock:
-            self._deadlines[run_options] = deadline
-            if not (self._thread and self._thread.is_alive()):
-                self._thread = threading.Thread(target=self._watch, name="sparse8", daemon=True)
-                self._thread.start()
-        try:
-            yield
-        finally:
-            with self._lock:
-                del self._deadlines[run_options]
-
-    def _watch(self) -> None:
-        while True:
-            sleep(_WATCH_SECONDS)
-            with self._lock:
-                if not self._deadlines:
-                    self._thread = None
-                    return
-                for run_options, deadline in self._deadlines.items():
-                    run_options.terminate = monotonic() > deadline
+    def _is_cancelled(self) -> bool:
+        return self._cancelled is not None and self._cancelled.is_set()
 
 
-class Turns:
-    """Lets calls run together, or one alone."""
+class SharedLock:
+    """A readers-writer lock: calls run together, or one runs alone."""
 
     def __init__(self) -> None:
         self._door, self._emptied = threading.Lock(), threading.Condition()
         self._inside = 0
         #: Grows whenever a call starts while another runs.
-        self.meetings = 0
+        self.overlaps = 0
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def shared(self) -> Iterator[None]:
         with self._door, self._emptied:
-            self.meetings += self._inside
+            self.overlaps += self._inside
             self._inside += 1
         try:
             yield
@@ -107,7 +83,7 @@ class Turns:
                 self._emptied.notify()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         with self._door:
             with self._emptied:
                 self._emptied.wait_for(lambda: not self._inside)

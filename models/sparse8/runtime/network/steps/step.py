@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from sparse8.runtime.network.limits import Allowance
+from sparse8.runtime.network.limits import CallBudget
 
 #: A call's live tensors, by name. No step changes an array that is in it.
 Tensors = dict[str, Any]
@@ -20,5 +20,5 @@ class Step(ABC):
         self.name, self.reads, self.writes = name, list(dict.fromkeys(reads)), list(writes)
 
     @abstractmethod
-    def run(self, tensors: Tensors, dynamic: str, allowance: Allowance) -> None:
+    def run(self, tensors: Tensors, dynamic: str, budget: CallBudget) -> None:
         """Add what it writes to `tensors`."""

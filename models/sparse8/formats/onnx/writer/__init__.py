@@ -1,0 +1,1 @@
+"""Writes chains and networks as standard ONNX."""

@@ -1,0 +1,116 @@
+"""Checks a call's inputs against what the graph declares, and what its tables can hold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from sparse8.errors import TensorError, shown
+from sparse8.graph.analysis.input_limits import find_id_limits, find_length_limits
+from sparse8.graph.graph import Graph
+from sparse8.spec import values
+from sparse8.spec.network import TensorSpec
+from sparse8.spec.values import Array
+
+
+class InputRules:
+    def __init__(self, specs: Sequence[TensorSpec], graph: Graph) -> None:
+        self._specs = {spec.name: spec for spec in specs}
+        #: By input, the rows of the smallest table that it picks from.
+        self.id_limits = find_id_limits(graph, list(self._specs))
+        #: By the name of a free dimension, its greatest size.
+        self.length_limits = find_length_limits(graph)
+
+    def check(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """The inputs as contiguous arrays of their declared types."""
+        if given.keys() != self._specs.keys():
+            known = ", ".join(map(shown, self._specs))
+            for name in given:
+                if name not in self._specs:
+                    raise TensorError(f"the input {shown(name)} is unknown; the inputs are {known}")
+            missing = next(name for name in self._specs if name not in given)
+            raise TensorError(f"the input {shown(missing)} is missing; the inputs are {known}")
+
+        arrays = {}
+        sizes: dict[str, tuple[int, str]] = {}
+        for name, spec in self._specs.items():
+            array = arrays[name] = _converted(given[name], spec)
+            for dimension, size in _free_sizes(array, spec):
+                first_size, first_name = sizes.setdefault(dimension, (size, name))
+                if size != first_size:
+                    raise TensorError(
+                        f"{_has_shape(array, spec)}; its dimension {shown(dimension)} must be "
+                        f"{first_size}, as in {shown(first_name)}"
+                    )
+                if size > self.length_limits.get(dimension, size):
+                    raise TensorError(
+                        f"{_has_shape(array, spec)}; its dimension {shown(dimension)} must be at "
+                        f"most {self.length_limits[dimension]}, the positions that the network has"
+                    )
+            rows = self.id_limits.get(name)
+            if rows and array.size and not 0 <= array.min() <= array.max() < rows:
+                rule = f"an id from 0 to {rows - 1}"
+                values.require(
+                    (array >= 0) & (array < rows), array, _field(spec), rule, TensorError
+                )
+        return arrays
+
+
+def _field(spec: TensorSpec) -> str:
+    return f"the input {shown(spec.name)}"
+
+
+def _has_shape(array: Array, spec: TensorSpec) -> str:
+    return f"{_field(spec)} has shape {list(array.shape)}"
+
+
+def _free_sizes(array: Array, spec: TensorSpec) -> Iterator[tuple[str, int]]:
+    if spec.shape is None:
+        return
+    sizes = list(enumerate(zip(array.shape, spec.shape, strict=False)))
+    if array.ndim != len(spec.shape) or any(fixed not in (None, it) for _, (it, fixed) in sizes):
+        wanted = ", ".join("any" if size is None else str(size) for size in spec.shape)
+        raise TensorError(f"{_has_shape(array, spec)}; it must be [{wanted}]")
+    yield from ((spec.dimension(axis), size) for axis, (size, fixed) in sizes if fixed is None)
+
+
+def _converted(value: Any, spec: TensorSpec) -> Array:
+    if type(value) is not np.ndarray or value.dtype != spec.dtype:
+        value = _cast(value, spec)
+    if not (value.flags.c_contiguous and value.flags.aligned):
+        value = np.array(value, order="C")
+    return np.asarray(value)
+
+
+def _cast(value: Any, spec: TensorSpec) -> Array:
+    """Any float passes as a float, and any integer or boolean that fits as one of those."""
+    array = _booleans(value)
+    if array is None:
+        array = values.numbers(value, _field(spec), TensorError)
+    # A list has no type of its own, so whole numbers may stand for floats there.
+    untyped = isinstance(value, list | tuple | int) and array.dtype.kind != "b"
+    if (array.dtype.kind == "f") != (spec.dtype.kind == "f") and not (
+        untyped and spec.dtype.kind == "f"
+    ):
+        raise TensorError(f"{_field(spec)} is of type {array.dtype}; it must be {spec.dtype}")
+    with np.errstate(over="ignore"):
+        cast = array.astype(spec.dtype)
+    if spec.dtype.kind == "f":
+        fits = np.isfinite(cast) | ~np.isfinite(array)
+    else:
+        fits = (cast == array) & ((cast < 0) == (array < 0))
+    values.require(np.asarray(fits), array, _field(spec), f"within {spec.dtype}", TensorError)
+    return cast
+
+
+def _booleans(value: Any) -> Array | None:
+    """`values.numbers` takes none."""
+    first = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, bool) or str(getattr(first, "dtype", "")).endswith("bool"):
+        with suppress(ValueError):
+            if (array := np.asarray(value)).dtype.kind == "b":
+                return array
+    return None
