@@ -27,7 +27,7 @@ def test_a_batch_norm_is_folded_and_reported(cli):
     norm = {"1.weight": gain, "1.bias": shift, "1.running_mean": mean, "1.running_var": variance}
     save_file({"0.weight": WEIGHT, "0.bias": BIAS, "3.weight": SECOND} | norm, "m.safetensors")
     line = "compress m.safetensors --layer 0 --layer 3 --activation relu --sparsity 0 -o out.json"
-    assert "--norm-eps" in cli(line).err
+    assert "--norm-eps" in cli(line).error
     result = cli(f"{line} --norm-eps 0.5")
     assert "The batch norm 1 is folded into 0" in result.out
     assert "warning" not in result.err

@@ -76,7 +76,7 @@ def test_each_command_warns_of_what_a_file_cannot_show(cli, name, line):
     shutil.copy(FIXTURES / "samples/pytorch/fbgemm_state_dict.pt", "dict.pt")
     result = cli(line.format("dict.pt").replace("NAME", name))
     assert result.status == 0
-    assert re.fullmatch(r"warning: .* run as: input -> .* -> output\. .*NAME:.*\n", result.err)
+    assert re.fullmatch(r"warning: .* exactly: input -> .* -> output\. .*:relu.*\n", result.err)
 
 
 def test_list_and_delete(cli, name):

@@ -34,7 +34,7 @@ def test_recorded_warnings_are_also_raised_unless_quiet():
 
 
 def test_load_warns_at_the_callers_line_with_the_chain():
-    with pytest.warns(sparse8.Sparse8Warning, match=r"run as: input -> '.*' -> output") as heard:
+    with pytest.warns(sparse8.Sparse8Warning, match=r"exactly: input -> '.*' -> output") as heard:
         sparse8.load(STATE_DICT)
     assert [warning.filename for warning in heard] == [__file__]
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from sparse8 import Sparse8Error, Sparse8Warning
+from sparse8 import Sparse8Error, formats
 from tests.compression.samples import find_layers, float_layer
 
 SHAPES = {
@@ -68,7 +69,7 @@ def test_a_lone_matrix_needs_no_name_and_takes_the_given_layout_and_bias():
     [
         (1, [], ["none"]),
         (1, ["relu"], ["relu"]),
-        (3, [], ["none", "none", "none"]),
+        (3, ["none"], ["none", "none", "none"]),
         (3, ["gelu"], ["gelu", "gelu", "none"]),
         (3, ["none", "gelu", "relu"], ["none", "gelu", "relu"]),
     ],
@@ -141,20 +142,53 @@ def test_without_biases_the_widening_layer_tells_a_gpt_layout(transposed):
     np.testing.assert_array_equal(find_layers(stored, ["c_proj"])[0].weight, np.tri(8))
 
 
-def test_a_square_matrix_of_no_module_is_warned_of():
-    with pytest.warns(Sparse8Warning, match=r"is read as \[out, in\]"):
-        find_layers({"w": np.tri(8)}, [])
+@pytest.mark.parametrize("name", ["w.npy", "weight.npy", "kernel.npy"])
+def test_a_square_matrix_of_no_module_needs_its_orientation(tmp_path, name):
+    np.save(tmp_path / name, np.tri(8))
+    found = formats.read_checkpoint(tmp_path / name)
+    with pytest.raises(Sparse8Error, match="how this square weight is stored") as caught:
+        formats.find_layers(found, [])
+    assert caught.value.field == "transposed"
+    for transposed, expected in (False, np.tri(8)), (True, np.tri(8).T):
+        (layer,) = formats.find_layers(found, [], transposed=transposed)
+        np.testing.assert_array_equal(layer.weight, expected)
 
 
 @pytest.mark.parametrize(
     ("weight", "bias"), [("arr_0", "arr_1"), ("head.decoder.weight", "head.bias")]
 )
-def test_a_bias_by_another_name_is_warned_of(weight, bias):
-    with pytest.warns(Sparse8Warning, match=f"no bias, though '{bias}' would fit"):
-        find_layers(dict(zip((weight, bias), float_layer(8, 4), strict=True)), [weight])
+def test_a_bias_by_another_name_is_not_dropped_unasked(weight, bias):
+    tensors = dict(zip((weight, bias), float_layer(8, 4), strict=True))
+    with pytest.raises(Sparse8Error, match=f"'{bias}' would fit.*ignore='{bias}'"):
+        find_layers(tensors, [weight])
+    assert find_layers(tensors, [weight], ignored=[bias])[0].bias is None
+    (layer,) = find_layers(tensors, [weight], bias=tensors[bias])
+    np.testing.assert_array_equal(layer.bias, tensors[bias])
 
 
-def test_a_gate_beside_the_chain_is_warned_of():
+def test_a_gate_beside_the_chain_is_not_left_out_unasked():
     shapes = {"mlp.gate.weight": (8, 4), "mlp.up.weight": (8, 4), "mlp.down.weight": (4, 8)}
-    with pytest.warns(Sparse8Warning, match="a gate"):
-        find_layers({key: np.ones(shape) for key, shape in shapes.items()}, ["up:none", "down"])
+    tensors = {key: np.ones(shape) for key, shape in shapes.items()}
+    with pytest.raises(Sparse8Error, match=r"a gate.*ignore='mlp\.gate'"):
+        find_layers(tensors, ["up:none", "down"])
+    assert len(find_layers(tensors, ["up:none", "down"], ignored=["mlp.gate"])) == 2
+
+
+@pytest.mark.parametrize("names", [["0.ffn.lin1", "lin2"], ["out:none", "0.ffn.lin1", "lin2:relu"]])
+def test_an_activation_between_layers_must_be_stated(names):
+    with pytest.raises(Sparse8Error, match=r"between 'net\.0\.ffn\.lin1' and") as caught:
+        find_layers(checkpoint(), names)
+    assert caught.value.field == "layers"
+
+
+def test_a_lone_shard_gives_only_a_layer_that_is_whole(tmp_path):
+    weight, bias = float_layer(8, 4)
+    path = tmp_path / "model-00001-of-00002.safetensors"
+    save_file({"a.weight": weight, "a.bias": bias, "b.weight": weight.T.copy()}, path)
+    shard = formats.read_checkpoint(path)
+    np.testing.assert_array_equal(formats.find_layers(shard, ["a"])[0].bias, bias)
+    with pytest.raises(Sparse8Error, match=r"one shard.*ignore='b\.bias'"):
+        formats.find_layers(shard, ["b"])
+    assert formats.find_layers(shard, ["b"], ignored=["b.bias"])[0].bias is None
+    with pytest.raises(Sparse8Error, match="one shard"):
+        formats.find_layers(shard, ["a:relu", "b"], ignored=["b.bias"])

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from sparse8 import formats
-from sparse8.compression import find_layers
+from sparse8.advice import recorded_warnings
 
 
 def _lightning(net, path):
@@ -58,8 +58,8 @@ class Residual(nn.Module):
 
 def read(path, *picks, **options):
     """The float chain that `compress` starts from, and its warnings."""
-    with formats.advising("command") as warnings:
-        return find_layers(formats.read_checkpoint(path), picks, **options), warnings
+    with recorded_warnings(quiet=True) as warnings:
+        return formats.find_layers(formats.read_checkpoint(path), picks, **options), warnings
 
 
 def gap(layers, net):

@@ -39,9 +39,13 @@ def around(*between):
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_batch_norm_is_folded(saved, route, affine, order):
     net = around(*[nn.BatchNorm1d(12, affine=affine), nn.ReLU()][::order])
-    layers, warnings = read(saved(net, route), "0", "3", activations=["relu"])
+    path, eps = saved(net, route), None if route == "module.pt" else 1e-5
+    if eps:
+        with pytest.raises(Sparse8Error, match="give it with norm_eps"):
+            read(path, "0", "3", activations=["relu"])
+    layers, warnings = read(path, "0", "3", activations=["relu"], norm_eps=eps)
     assert gap(layers, net) < EXACT
-    assert ["--norm-eps" in warning for warning in warnings] == [True] * (route != "module.pt")
+    assert not warnings
 
 
 @pytest.mark.parametrize(("route", "eps"), [("module.pt", None), ("state.pt", 0.8)])
@@ -82,9 +86,9 @@ def test_a_statement_against_the_file_is_refused(saved, between):
 def test_the_advice_for_a_norm_between_unknown_modules_works(saved):
     net = around(nn.ReLU(), nn.BatchNorm1d(12), nn.Dropout())
     path = saved(net, "state.pt")
-    with pytest.raises(Sparse8Error, match="Pick that too, with --layer 2"):
+    with pytest.raises(Sparse8Error, match=r'Pick that too, with layers=\["2"'):
         read(path, "0:relu", "4")
-    assert gap(read(path, "0:relu", "2:none", "4")[0], net) < EXACT
+    assert gap(read(path, "0:relu", "2:none", "4", norm_eps=1e-5)[0], net) < EXACT
 
 
 class Named(nn.Module):
@@ -100,21 +104,34 @@ class Named(nn.Module):
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_norm_that_code_calls_must_be_picked(saved, route):
     path = saved(net := Named(), route)
-    with pytest.raises(Sparse8Error, match=r"pick it too, in its turn, with --layer \S*bn"):
+    with pytest.raises(Sparse8Error, match=r"pick it too, in its turn, with layers=\S*bn"):
         read(path, "fc1:relu", "fc2")
-    assert gap(read(path, "fc1:none", "bn:relu", "fc2")[0], net) < EXACT
+    assert gap(read(path, "fc1:none", "bn:relu", "fc2", norm_eps=1e-5)[0], net) < EXACT
     assert read(path, "fc1:relu", "fc2", ignored=["bn"])[1] == []
-    assert "bn'" in read(path, "fc1:relu")[1][0]
+    with pytest.raises(Sparse8Error, match=r"would not run.*ignore='\S*bn'"):
+        read(path, "fc1:relu")
 
 
-def test_a_norm_that_could_follow_the_chain_is_warned_of(saved):
-    (warning,) = read(saved(Named(12), "state.pt"), "fc1:relu", "fc2")[1]
-    assert "'bn' beside 'fc2', which the chain won't run" in warning
+def test_a_norm_that_could_follow_the_chain_is_not_left_out_unasked(saved):
+    with pytest.raises(Sparse8Error, match="'bn' beside 'fc2', which the result would not run"):
+        read(saved(Named(12), "state.pt"), "fc1:relu", "fc2")
 
 
-def test_another_activation_that_code_may_call_is_warned_of(saved):
+def test_another_activation_that_code_may_call_is_not_left_out_unasked(saved):
     net = nn.ModuleDict({"fc1": nn.Linear(8, 12), "fc2": nn.Linear(12, 4), "act": nn.Tanh()})
-    assert "'Tanh'" in read(saved(net), "fc1:relu", "fc2")[1][0]
+    with pytest.raises(Sparse8Error, match=r"'Tanh'.*ignore='act'"):
+        read(saved(net), "fc1:relu", "fc2")
+    assert read(saved(net), "fc1:relu", "fc2", ignored=["act"])[1] == []
+
+
+@pytest.mark.parametrize("picks", [(), ("1", "3")])
+def test_modules_around_the_layers_are_left_out_only_by_name(saved, picks):
+    net = nn.Sequential(nn.LayerNorm(8), *around(nn.ReLU()), nn.Softmax(-1))
+    path = saved(net)
+    for ignored, missing in ([], "0"), (["0"], "4"):
+        with pytest.raises(Sparse8Error, match=f"ignore='{missing}'"):
+            read(path, *picks, ignored=ignored)
+    assert gap(read(path, *picks, ignored=["0", "4"])[0], net[1:4]) < EXACT
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -212,7 +229,7 @@ def test_gpt2_from_a_folder_an_index_or_a_shard(tmp_path, dtype):
         assert not warnings
 
     alone = shutil.copy(shard, tmp_path)
-    with pytest.raises(Sparse8Error, match="--no-transposed if it computes"):
+    with pytest.raises(Sparse8Error, match="transposed=False if it computes"):
         read(alone, name)
     with pytest.raises(Sparse8Error, match=r"tied .* 'transformer\.wte'"):
         read(folder, "lm_head")

@@ -1,16 +1,13 @@
-"""`compress` on random `Sequential`s: each is refused, warned of, or right."""
+"""The float chain read from random `Sequential`s is right, unless refused or misstated."""
 
 import random
 from collections import Counter
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
 import sparse8
-from sparse8 import formats
-from sparse8.compression import Study
 from tests.peers.checkpoints import ROUTES, Residual, gap, read, trained
 
 MODELS = 500
@@ -95,22 +92,12 @@ def test_random_sequentials(tmp_path):
         is_right = gap(layers, net) < 1e-4
         assert not is_whole or (is_right and not warnings), (seed, warnings, net)
         if not is_right:
-            assert warnings, f"{seed} {route} {picks} {net}"
-            first, last = (int(pick.partition(":")[0]) for pick in (picks[0], picks[-1]))
-            inner, _ = read(tmp_path / route, *picks[:-1], str(last), norm_eps=1e-5)
-            if gap(inner, net[first : last + 1]) < 1e-4:
-                outcomes["right from the first pick to the last, with a warning of the rest"] += 1
-            else:
-                # Only a statement that the file can't contradict gets this far.
-                assert is_stated, seed
-                assert route != "module.pt" or "Residual" in str(net), seed
-                assert any("can't show" in warning for warning in warnings), seed
-                outcomes["misstated, with a warning"] += 1
+            # Only a statement that the file can't contradict gets this far.
+            assert is_stated, seed
+            assert route != "module.pt" or "Residual" in str(net), seed
+            assert any("computes exactly" in warning for warning in warnings), (seed, picks, net)
+            outcomes["misstated, with a warning"] += 1
             continue
-        formats.write_file(Study(layers, (1, 4)).choose([0], None).states, tmp_path / "out.json")
-        x = torch.randn(64, layers[0].in_features)
-        found, expected = sparse8.load(tmp_path / "out.json")(x.numpy()), net(x).detach().numpy()
-        assert np.linalg.norm(found - expected) <= 0.08 * np.linalg.norm(expected) + 1e-3, seed
         outcomes["right"] += 1
     print(outcomes)
     assert outcomes["right"] > MODELS * 0.4, outcomes

@@ -149,11 +149,21 @@ def test_a_relu_inside_a_residual_block_is_not_taken_for_a_relu(tmp_path):
         sparse8.load(tmp_path / "m.pt", ["0", "2"])
 
 
-def test_a_statement_against_the_file_is_warned_of(tmp_path):
+def test_a_statement_against_the_file_is_refused(tmp_path):
     net = tq.quantize_dynamic(nn.Sequential(nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 4)))
     torch.save(net, tmp_path / "m.pt")
-    with pytest.warns(sparse8.Sparse8Warning, match="Tanh.*the chain won't"):
+    with pytest.raises(sparse8.Sparse8Error, match=r"Tanh.*a chain can't run"):
         sparse8.load(tmp_path / "m.pt", ["0:relu", "2"])
+
+
+def test_several_layers_of_a_state_dict_need_their_activations(tmp_path):
+    net = nn.ModuleDict({"fc1": nn.Linear(16, 8), "fc2": nn.Linear(8, 4)})
+    net = tq.quantize_dynamic(net)
+    torch.save(net.state_dict(), tmp_path / "m.pt")
+    with pytest.raises(sparse8.Sparse8Error, match="between 'fc1' and 'fc2'"):
+        sparse8.load(tmp_path / "m.pt", ["fc1", "fc2"])
+    found = sparse8.load(tmp_path / "m.pt", ["fc1:relu", "fc2:none"])(X.numpy(), reduce_range=True)
+    np.testing.assert_allclose(found, net["fc2"](net["fc1"](X).relu()).numpy(), atol=1e-5)
 
 
 def test_a_file_without_checksums_loads(tmp_path):
@@ -224,4 +234,4 @@ def test_convert_prints_the_chain_of_a_file_that_cannot_show_it(tmp_path, capsys
     torch.save(net.state_dict(), tmp_path / "m.pt")
     with pytest.raises(SystemExit, match="0"):
         main(["convert", str(tmp_path / "m.pt"), str(tmp_path / "m.json")])
-    assert "will run as: input -> '1' -> output" in capsys.readouterr().err
+    assert "exactly: input -> '1' -> output" in capsys.readouterr().err

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import islice, pairwise, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from sparse8.advice import option, warn
@@ -96,14 +96,21 @@ class Contents:
         names = [self._split(pick)[0] for pick in picks]
         if name := next((name for name in names if self.entries[name].caveat), None):
             warn(f"layer {shown(name)}: {self.entries[name].caveat}")
-        if reason := self.unseen(picks):
-            warn(unseen_warning(reason, names, [state.activation for state in states]))
+        for pick, following in pairwise(picks):
+            if reason := self._unseen(pick):
+                raise unstated_activation(pick, self._split(following)[0], reason)
+        if reason := self._unseen(picks[-1]):
+            warn(
+                f"the file can't show what runs around its layers: {reason}. The result computes "
+                f"exactly: {as_run(names, [state.activation for state in states])}. To state what "
+                f"follows {shown(names[-1])}, pick it with its name ending in {_ENDINGS}"
+            )
         return states
 
-    def unseen(self, picks: Iterable[str]) -> str | None:
-        """Why the file can't show what runs around these layers, unless the picks state it."""
-        unstated = (name for name, activation in map(self._split, picks) if not activation)
-        return next(filter(None, (self.entries[name].unseen for name in unstated)), None)
+    def _unseen(self, pick: str) -> str | None:
+        """Why the file can't show what follows this layer, unless the pick states it."""
+        name, activation = self._split(pick)
+        return None if activation else self.entries[name].unseen
 
     def decode(self, pick: str, limits: Limits, following: str | None = None) -> LayerState:
         name, activation = self._split(pick)
@@ -148,16 +155,19 @@ def split_pick(pick: str) -> tuple[str, str | None]:
     return (name, activation) if name and activation in ACTIVATIONS else (pick, None)
 
 
-def unseen_warning(reason: str, names: Sequence[str], activations: Sequence[str | None]) -> str:
+def as_run(names: Sequence[str], activations: Sequence[str | None]) -> str:
     steps = ["input"]
     for name, activation in zip(names, activations, strict=True):
         steps.append(shown(name))
         if activation and activation != NONE:
             steps.append(activation)
-    return (
-        f"the file can't show what runs around or between its layers: {reason}. "
-        f"The chain will run as: {' -> '.join(steps)} -> output. To state what follows each "
-        f"layer, pick it with {option('layers', 'NAME:ACTIVATION')}, ending in {_ENDINGS}"
+    return " -> ".join([*steps, "output"])
+
+
+def unstated_activation(name: str, following: str, reason: str) -> FormatError:
+    return FormatError(
+        f"the file can't show what runs between {shown(name)} and {shown(following)}: {reason}. "
+        f"State it with {option('layers', 'NAME:ACTIVATION')}, ending in {_ENDINGS}"
     )
 
 

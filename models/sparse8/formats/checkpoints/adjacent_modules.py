@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import takewhile
 
-from sparse8.advice import option, warn
+from sparse8.advice import option
 from sparse8.errors import FormatError, shown
 from sparse8.formats.checkpoints.batch_norm import is_batch_norm
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
@@ -14,11 +14,13 @@ from sparse8.formats.pytorch import links
 from sparse8.formats.pytorch.modules import Module, join
 from sparse8.spec.activations import NONE
 
+_MOST_NAMED = 8
+
 Step = Module | str
 """A batch norm, or an activation."""
 
 
-class Surroundings:
+class AdjacentModules:
     def __init__(self, checkpoint: Checkpoint, picks: Sequence[Pick], ignored: Collection[str]):
         self._checkpoint = checkpoint
         self._picked = {pick.module for pick in picks if pick.module}
@@ -54,7 +56,8 @@ class Surroundings:
         if not any(map(self._has_matrix, modules)):
             self._check_declared(first, last, modules)
         self._check_norms(first.module, last.module, width)
-        may_do_more = _owner(first.module) in self._holders or self._may_be_gated(first.module)
+        _refuse_left_out(self._gates(first.module), f"beside {shown(first.name)}, as a gate is")
+        may_do_more = _owner(first.module) in self._holders
         return [*stated], not stated or are_apart or may_do_more
 
     def ahead(self, first: Pick, is_whole: bool) -> list[Step]:
@@ -66,10 +69,10 @@ class Surroundings:
             if module.kind or module.tensor_names:
                 raise FormatError(
                     f"the file has {module.label} ahead of it, which a chain can't run there; "
-                    f"to compress the layers without it, pick them with {option('layers', 'NAME')}"
+                    f"to compress the layers without it, give {option('ignore', module.path)}"
                 )
         if not any(map(self._has_matrix, modules)):
-            _warn_left_out(modules, f"ahead of {shown(first.name)}")
+            _refuse_left_out(modules, f"ahead of {shown(first.name)}")
         return []
 
     def behind(self, last: Pick, is_whole: bool, width: int) -> list[Step]:
@@ -80,24 +83,24 @@ class Surroundings:
             return [*stated]
         if is_whole and not modules:
             apart = (m for m in self._working if not links.in_turn(last.module, m))
-            _warn_left_out([m for m in apart if m not in self._picked], "as well")
+            _refuse_left_out([m for m in apart if m not in self._picked], "as well")
         elif is_whole:
             try:
                 hidden = not self._checkpoint.is_ordered
                 steps = _in_turn(last.module, modules, None, last.activation, hidden)
             except FormatError as error:
-                advice = f"To stop at this layer, pick it with {option('layers', 'NAME')}"
+                advice = f"To stop at this layer, give {_ignoring(modules)}"
                 raise FormatError(f"{error.template}. {advice}") from None
             if _hides_more(last.module, modules):
-                warn(f"the file can't show what {_labels(modules)} run after {shown(last.name)}")
+                _refuse_left_out(modules, f"after {shown(last.name)}")
             return steps
         elif not modules:
             norms = (m for m in self._siblings(last.module) if self._fits(m, width))
-            _warn_left_out([*filter(is_batch_norm, norms)], f"beside {shown(last.name)}")
+            _refuse_left_out([*filter(is_batch_norm, norms)], f"beside {shown(last.name)}")
         return [*self._up_to_activation(last, modules), *stated]
 
     def _up_to_activation(self, last: Pick, modules: list[Module]) -> list[Module]:
-        """The norms ahead of the activation stated for the last layer. Warns of what is left."""
+        """The norms ahead of the activation stated for the last layer. Nothing else may follow."""
         tail = list(takewhile(lambda module: not self._has_matrix(module), modules))
         is_end = len(tail) == len(modules)
         norms: list[Module] = []
@@ -113,7 +116,7 @@ class Surroundings:
         if not is_end:
             # Stopping inside a model is usual, but not short of a layer's own norm.
             tail = [module for module in tail if is_batch_norm(module)]
-        _warn_left_out(tail, f"after {shown(last.name)}")
+        _refuse_left_out(tail, f"after {shown(last.name)}")
         return norms
 
     def _beside(self, pick: Pick) -> tuple[list[Module], list[Module]]:
@@ -141,9 +144,9 @@ class Surroundings:
         links.activation_among(weightless, False, last.name, first.activation)
         nearby = [m for m in (*weightless, *self._siblings(first.module)) if not m.tensor_names]
         if first.activation and last.key and not any(_may_be(m, first.activation) for m in nearby):
-            _warn_left_out(list(dict.fromkeys(nearby)), f"beside {shown(first.name)}")
+            _refuse_left_out(list(dict.fromkeys(nearby)), f"beside {shown(first.name)}")
         else:
-            _warn_left_out([*filter(links.is_foreign, weightless)], f"after {shown(first.name)}")
+            _refuse_left_out([*filter(links.is_foreign, weightless)], f"after {shown(first.name)}")
 
     def _check_norms(self, first: Module, last: Module, width: int) -> None:
         """A `forward` may run any norm of the right width between the two."""
@@ -165,14 +168,14 @@ class Surroundings:
                 advice = f"pick it too, in its turn, with {option('layers', module.path)}"
             raise FormatError(
                 f"{module.label} may run between it and {shown(last.path)}. If it does, {advice}; "
-                f"if not, give {option('ignore')} {module.path}"
+                f"if not, give {option('ignore', module.path)}"
             )
-        _warn_left_out(elsewhere, f"beside {shown(last.path)}")
+        _refuse_left_out(elsewhere, f"beside {shown(last.path)}")
 
-    def _may_be_gated(self, layer: Module) -> bool:
-        """Whether it has a twin, as Llama's `up_proj` has the `gate_proj` that multiplies it."""
+    def _gates(self, layer: Module) -> list[Module]:
+        """Its siblings of the same shape, as Llama's `gate_proj` is to `up_proj`."""
         oblong = {shape for shape in self._shapes(layer) if len(set(shape)) == 2}
-        return any(oblong.intersection(self._shapes(other)) for other in self._siblings(layer))
+        return [m for m in self._siblings(layer) if oblong.intersection(self._shapes(m))]
 
     def _siblings(self, module: Module) -> list[Module]:
         """The unpicked modules that the same `forward` calls."""
@@ -254,10 +257,14 @@ def _misplaced(norm: Module) -> FormatError:
     )
 
 
-def _labels(modules: Sequence[Module]) -> str:
-    return ", ".join(module.label for module in modules[:5])
+def _ignoring(modules: Sequence[Module]) -> str:
+    return " ".join(option("ignore", module.path) for module in modules[:_MOST_NAMED])
 
 
-def _warn_left_out(modules: Sequence[Module], place: str) -> None:
+def _refuse_left_out(modules: Sequence[Module], place: str) -> None:
     if modules:
-        warn(f"the file has {_labels(modules)} {place}, which the chain won't run")
+        labels = ", ".join(module.label for module in modules[:_MOST_NAMED])
+        raise FormatError(
+            f"the file has {labels} {place}, which the result would not run; "
+            f"to go on all the same, give {_ignoring(modules)}"
+        )

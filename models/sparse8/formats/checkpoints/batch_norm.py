@@ -1,10 +1,10 @@
 """A batch norm at inference is `x * gain + shift`, so a linear layer beside it can absorb it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from sparse8.advice import option, warn
+from sparse8.advice import option
 from sparse8.errors import FormatError, shown
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
 from sparse8.formats.checkpoints.parameters import Parameters
@@ -13,7 +13,6 @@ from sparse8.spec import values
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.values import Array
 
-DEFAULT_EPSILON = 1e-5
 _STATISTICS = {"running_mean", "running_var"}
 _TENSORS = {*_STATISTICS, "weight", "bias", "num_batches_tracked"}
 
@@ -39,12 +38,12 @@ class BatchNorm:
         if any(array.shape != (variance.size,) for array in found.values()):
             raise FormatError(f"the tensors of {module.label} must be vectors of one length")
         if not isinstance(epsilon, int | float):
-            epsilon = DEFAULT_EPSILON if given is None else given
             if given is None:
-                warn(
-                    "the file doesn't record its batch norms' eps, so PyTorch's default of "
-                    f"{epsilon} is used; to state it, give {option('norm_eps')}"
+                raise FormatError(
+                    f"the file doesn't record the eps of the batch norm {shown(module.path)}; "
+                    f"give it with {option('norm_eps')} (PyTorch's default is 1e-5, Keras's 1e-3)"
                 )
+            epsilon = given
         with np.errstate(all="ignore"):
             gain = found.get("weight", 1) / np.sqrt(variance + epsilon)
             shift = found.get("bias", 0) - found["running_mean"] * gain
@@ -53,18 +52,13 @@ class BatchNorm:
 
     def after(self, layer: FloatLayer) -> FloatLayer:
         self._check_width(layer, layer.out_features)
-        bias = self.shift if layer.bias is None else layer.bias * self.gain + self.shift
-        return self._folded(layer, layer.weight * self.gain[:, None], bias)
+        return layer.followed_by(self.gain, self.shift, self.name)
 
     def before(self, layer: FloatLayer) -> FloatLayer:
         self._check_width(layer, layer.in_features)
         if layer.input_qparams:
             raise FormatError(f"{shown(layer.name)} quantizes what {shown(self.name)} gives")
-        bias = layer.weight @ self.shift + (0 if layer.bias is None else layer.bias)
-        return self._folded(layer, layer.weight * self.gain, bias)
-
-    def _folded(self, layer: FloatLayer, weight: Array, bias: Array) -> FloatLayer:
-        return replace(layer, weight=weight, bias=bias, folded=(*layer.folded, self.name))
+        return layer.preceded_by(self.gain, self.shift, self.name)
 
     def _check_width(self, layer: FloatLayer, width: int) -> None:
         if len(self.gain) != width:

@@ -23,6 +23,10 @@ class Checkpoint:
     modules: Sequence[Module]
     is_ordered: bool
     """Whether named modules come in the order of their declaration. Numbered ones always do."""
+    is_lone_shard: bool = False
+    """Whether it is one of several files, without the others."""
+    is_bare_matrix: bool = False
+    """Whether its one tensor is named only after the file, so that the name says nothing."""
 
     @classmethod
     def of(

@@ -7,15 +7,17 @@ from itertools import pairwise, zip_longest
 
 from sparse8.advice import option, warn
 from sparse8.errors import FormatError, ParameterError, StateError, blaming, shown
-from sparse8.formats.checkpoints.adjacent_modules import Step, Surroundings
+from sparse8.formats.checkpoints.adjacent_modules import AdjacentModules, Step
 from sparse8.formats.checkpoints.batch_norm import BatchNorm
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
 from sparse8.formats.checkpoints.linear import read_layer
 from sparse8.formats.checkpoints.picking import resolve, resolve_ignored
-from sparse8.formats.contents import unseen_warning
+from sparse8.formats.contents import as_run, unstated_activation
 from sparse8.spec.activations import NONE
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.values import Array
+
+_IN_CODE = "that is in the model's code"
 
 
 def find_layers(
@@ -30,7 +32,7 @@ def find_layers(
     """The named layers as a chain; with no names, the whole model.
 
     `transposed` says that weights are stored `[in, out]`; with None, the file must tell.
-    `bias` stands in for the file's own. `ignored` names modules and tensors that have no effect.
+    `bias` stands in for the file's own. `ignored` names modules and tensors to leave out.
     `norm_eps` serves the batch norms whose own the file doesn't record.
     """
     if norm_eps is not None and not 0 <= norm_eps < math.inf:
@@ -38,6 +40,11 @@ def find_layers(
             f"{option('norm_eps')} is {norm_eps}; it must be 0 or more, and finite"
         )
     picks = resolve(checkpoint, names, activations)
+    if checkpoint.is_lone_shard and len(picks) > 1:
+        raise FormatError(
+            "the file is one shard, and what runs between these layers may be in another; "
+            "put the other shards and their index beside it"
+        )
     ignored = resolve_ignored(checkpoint, ignored, picks)
     if bias is not None and len(picks) > 1:
         raise ParameterError(
@@ -52,10 +59,11 @@ def find_layers(
                 parts.append(read_layer(checkpoint, pick, transposed, bias, ignored))
     _check_widths([part for part in parts if isinstance(part, FloatLayer)])
 
-    around = Surroundings(checkpoint, picks, ignored)
+    around = AdjacentModules(checkpoint, picks, ignored)
     with blaming(f"layer {shown(picks[0].name)}"):
         steps: list[FloatLayer | BatchNorm | Step] = [*around.ahead(picks[0], not names)]
-    is_unsure = not names and any(pick.module and pick.module.is_under_code for pick in picks)
+    is_under_code = not names and any(pick.module and pick.module.is_under_code for pick in picks)
+    is_unsure = is_under_code and not picks[-1].activation
     for pick, part, following in zip_longest(picks, parts, picks[1:]):
         width = part.out_features if isinstance(part, FloatLayer) else len(part.gain)
         with blaming(f"layer {shown(pick.name)}"):
@@ -63,23 +71,18 @@ def find_layers(
                 steps += part, *around.behind(pick, not names, width)
                 continue
             between, is_open = around.between(pick, following, width)
+            if (is_open or is_under_code) and not pick.activation:
+                raise unstated_activation(pick.name, following.name, _IN_CODE)
         steps += part, *between
         is_unsure |= is_open
     layers = _folded(checkpoint, steps, norm_eps)
     if is_unsure:
-        _warn_unseen(layers, all(pick.activation for pick in picks[:-1] or picks))
+        chain = as_run([layer.name for layer in layers], [layer.activation for layer in layers])
+        warn(
+            "the model's code may run more than these layers, such as a residual sum. "
+            f"The result computes exactly: {chain}"
+        )
     return layers
-
-
-def _warn_unseen(layers: Sequence[FloatLayer], is_stated: bool) -> None:
-    names, activations = [layer.name for layer in layers], [layer.activation for layer in layers]
-    if not is_stated:
-        return warn(unseen_warning("that is in the model's code", names, activations))
-    steps = (shown(n) + f" -> {a}" * (a != NONE) for n, a in zip(names, activations, strict=True))
-    warn(
-        "the file can't show whether its code runs more between these layers, such as a residual "
-        f"sum, a gate or a norm. The chain will run as: input -> {' -> '.join(steps)} -> output"
-    )
 
 
 def _check_widths(layers: Sequence[FloatLayer]) -> None:

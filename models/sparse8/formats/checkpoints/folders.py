@@ -1,10 +1,10 @@
 """A checkpoint from a file, or from a Hugging Face folder and its shards."""
 
 import re
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from sparse8.advice import warn
 from sparse8.errors import FormatError, blaming, shown
 from sparse8.formats import json
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
@@ -21,9 +21,12 @@ def read_checkpoint(path: str | PathLike[str]) -> Checkpoint:
     """A file, a folder or an index. A shard brings the others, as a layer may span two."""
     files = checkpoint_files(Path(path))
     if len(files) == 1:
-        if _SHARD.search(files[0].name):
-            warn(f"{shown(files[0].name)} is one shard; a layer's bias may be in another")
-        checkpoint = Checkpoint.of(*read_part(files[0]))
+        whole = Checkpoint.of(*read_part(files[0]))
+        checkpoint = replace(
+            whole,
+            is_lone_shard=_is_one_of_several(files[0]),
+            is_bare_matrix=list(whole.tensors) == [files[0].stem],
+        )
     else:
         tensors: dict[str, LazyTensor] = {}
         for shard in files[1:]:
@@ -50,6 +53,10 @@ def checkpoint_files(path: Path) -> list[Path]:
         if path in shards and all(shard.is_file() for shard in shards):
             return [index, *shards]
     return [path]
+
+
+def _is_one_of_several(path: Path) -> bool:
+    return _SHARD.search(path.name) is not None and "-of-00001" not in path.name
 
 
 def _weights_in(folder: Path) -> Path:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparse8.advice import option, warn
-from sparse8.errors import FormatError, ParameterError, shown
+from sparse8.advice import option
+from sparse8.errors import FormatError, ParameterError
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
 from sparse8.formats.checkpoints.parameters import Parameters
 from sparse8.formats.checkpoints.picking import Pick, is_ignored, listed
@@ -45,7 +45,7 @@ def read_layer(
         transposed = not grid and _is_transposed(checkpoint, pick, weight.shape, bias)
     layer = FloatLayer.parse(weight, bias, NONE, pick.name, transposed)
     if bias is None and not bias_key:
-        _warn_of_stray_bias(checkpoint, pick, layer.out_features, ignored)
+        _refuse_missing_bias(checkpoint, pick, layer.out_features, ignored)
     return replace(layer, grid=None if transposed else grid, input_qparams=input_qparams)
 
 
@@ -56,7 +56,7 @@ def _bias_key(parameters: Parameters, key: str) -> str | None:
     return next((other for other in keys if other != key and parameters.has(other)), None)
 
 
-def _warn_of_stray_bias(
+def _refuse_missing_bias(
     checkpoint: Checkpoint, pick: Pick, width: int, ignored: Collection[str]
 ) -> None:
     """A vector beside the layer may be its bias by another name, as `arr_1` is beside `arr_0`."""
@@ -72,9 +72,15 @@ def _warn_of_stray_bias(
         and not is_ignored(key, ignored)
     ]
     if strays:
-        warn(
-            f"{shown(pick.name)} is read with no bias, though {listed(strays)} would fit; "
-            f"if it has one, give it as a .npy with {option('bias')}"
+        raise FormatError(
+            f"it has no bias by name, though {listed(strays)} would fit. If it has one, give it "
+            f"as a .npy with {option('bias')}; if not, give {option('ignore', strays[0])}"
+        )
+    own_bias = f"{pick.name}.bias"
+    if checkpoint.is_lone_shard and not is_ignored(own_bias, ignored):
+        raise FormatError(
+            "the file is one shard, and the layer's bias may be in another. Put the other shards "
+            f"and their index beside it or, if there is no bias, give {option('ignore', own_bias)}"
         )
 
 
@@ -132,11 +138,10 @@ def _is_transposed(
     if layout is not None:
         return layout
     is_square = len(shape) == 2 and shape[0] == shape[1]
-    if is_square and _has_gpt_name(pick.name):
-        raise ParameterError(f"the file doesn't show how this square weight is stored; give {ask}")
     is_kernel = pick.key.endswith(("kernel", "kernel:0"))  # as Keras and Flax name theirs
-    if is_square and not is_kernel and not pick.key.endswith("weight"):
-        warn(f"the square {shown(pick.name)} is read as [out, in]; to settle that, give {ask}")
+    is_pytorchs = pick.key.endswith("weight") and not _has_gpt_name(pick.name)
+    if is_square and (checkpoint.is_bare_matrix or not (is_kernel or is_pytorchs)):
+        raise ParameterError(f"the file doesn't show how this square weight is stored; give {ask}")
     return is_kernel
 
 

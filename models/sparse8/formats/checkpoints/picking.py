@@ -14,7 +14,7 @@ from sparse8.formats.pytorch.modules import Module
 from sparse8.spec import values
 from sparse8.spec.activations import ACTIVATIONS
 
-MOST_LISTED = 8
+_MOST_LISTED = 8
 _EMBEDDINGS = "wte", "embed_tokens", "word_embeddings", "shared"
 
 
@@ -59,8 +59,10 @@ def layers_named(checkpoint: Checkpoint, names: Sequence[str]) -> list[str]:
 def resolve_ignored(
     checkpoint: Checkpoint, names: Iterable[str], picks: Sequence[Pick]
 ) -> list[str]:
-    """The full paths of the modules and tensors that the user says have no effect."""
+    """The full paths of the modules and tensors that the user leaves out."""
     known = dict.fromkeys((*checkpoint.tensors, *(module.path for module in checkpoint.modules)))
+    if checkpoint.is_lone_shard:  # this is how to say that a layer has no bias
+        known |= dict.fromkeys(f"{pick.name}.bias" for pick in picks)
     paths = []
     for name in names:
         found = [name] if name in known else [path for path in known if path.endswith(f".{name}")]
@@ -137,8 +139,8 @@ def _near_matches(name: str, known: Sequence[str]) -> list[str]:
 
 def listed(names: Iterable[str]) -> str:
     names = list(names)
-    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return (", ".join(map(shown, names[:MOST_LISTED])) or "no matrix") + more
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return (", ".join(map(shown, names[:_MOST_LISTED])) or "no matrix") + more
 
 
 def _one_each(activations: Sequence[str], layers: int) -> Sequence[str | None]:

@@ -5,8 +5,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from sparse8.advice import warn
-from sparse8.errors import FormatError, shown
+from sparse8.errors import FormatError
 from sparse8.formats.contents import Contents, Entry
 from sparse8.formats.pytorch import links
 from sparse8.formats.pytorch.archive import Archive
@@ -70,8 +69,9 @@ class QuantizedModel:
         between = [m for m in self._working[position + 1 : next_position] if not _is_quantize(m)]
         are_in_turn = links.in_turn(layer.module, after)
         if is_stated or any(module.packed for module in between):
-            for module in filter(links.is_foreign, between if are_in_turn else ()):
-                warn(f"the file runs {module.label} ahead of {shown(following)}; the chain won't")
+            for module in between if are_in_turn else ():
+                if module.packed or links.is_foreign(module):
+                    raise links.cannot_run(module, following)
             return state
         activation = links.activation_among(between, are_in_turn, following, None)
         if activation and state.activation not in (None, activation):
