@@ -63,6 +63,7 @@ def read_inputs(
         columns = names if all(map(_takes_one_column, inputs)) else ()
     features = shape[-1] if len(inputs) == 1 and shape and len(shape) > 1 else None
     found = _read(path, features, columns, options)
+    arrays: Mapping[str, Array]
     with blaming(shown(str(path))):
         if isinstance(found, NumericTable):
             arrays = _from_table(found, inputs)

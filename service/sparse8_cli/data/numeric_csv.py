@@ -102,7 +102,7 @@ def _split_header(
     if stated is not False:
         for at, row in enumerate(rows[: min(start + 1, len(rows) - 1)]):
             if _has_names(keys, row.cells):
-                return row, rows[max(start, at + 1) :]
+                return row, _below_units(row, rows[at + 1 :], keys)
     width = most_common(len(row.cells) for row in body)
     if above and (header := _header_among(above, width)):
         return header, body
@@ -116,6 +116,14 @@ def _split_header(
             "name each column or, to take them in the model's order, give --no-header"
         )
     return None, body
+
+
+def _below_units(header: Row, rows: list[Row], keys: set[str]) -> list[Row]:
+    """A row of units has words in the model's columns. A sample that lacks its values has none."""
+    pairs = zip(header.cells, rows[0].cells, strict=False)
+    cells = [cell for name, cell in pairs if name_key(name) in keys]
+    has_units = len(rows) > 1 and _is_words(rows[0]._replace(cells=cells))
+    return rows[1:] if has_units else rows
 
 
 def _first_sample(rows: list[Row]) -> int:

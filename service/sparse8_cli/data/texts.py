@@ -76,7 +76,9 @@ def _as_text(cell: Any, place: str) -> str:
     if not isinstance(cell, str):
         raise FormatError(f"{place} has {shown(cell)} where a text must be; check --text-column")
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return unicodedata.normalize("NFC", cell.strip().encode(errors="replace").decode())
+    text = cell.strip().encode(errors="replace").decode()
+    # These depend on where a text was typed or copied from, and can't be seen.
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _is_json(text: str) -> bool:
@@ -121,7 +123,7 @@ def _from_lines(
     chosen = [text_columns.find_requested(names, each) for each in requested]
     if not chosen:
         if header is None and width > 1:
-            names = _names_for_message(rows, names)
+            names, rows = _with_likely_header(names, rows)
         chosen = text_columns.choose(names, cells_of, pairs)
     if header is None and (is_table or width > 1):
         rows = _below_unknown_header(rows, chosen, width, is_stated=bool(requested))
@@ -169,7 +171,8 @@ def _split_header(
 def _is_header(requested: set[str], cells: Sequence[str]) -> bool:
     if names := {key for key in requested if not is_position(key)}:
         return bool(names & set(map(name_key, cells)))
-    is_terse = all(len(cell) < 60 and not cell.endswith((".", "!")) for cell in cells)
+    is_terse = all(cell.count(" ") < 5 and not cell.endswith(("!", "?")) for cell in cells)
+    is_terse &= not any(" " in cell and cell.endswith(".") for cell in cells)
     return is_terse and any(map(is_text_name, cells))
 
 
@@ -189,11 +192,14 @@ def _ends(line: str) -> str:
     return line if len(line) < 200 else f"{line[:100]} {line[-100:]}"
 
 
-def _names_for_message(rows: Sequence[Row], positions: list[str]) -> list[str]:
-    """What is likely a header that names no text column, so that the user sees its names."""
-    first = next((row for row in rows if len(row.cells) == len(positions)), rows[0])
-    is_header = all(_COLUMN_NAME.fullmatch(cell) and " " not in cell for cell in first.cells)
-    return first.cells if is_header and len(first.cells) == len(positions) else positions
+def _with_likely_header(positions: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """A header that names no text column, so that the user is asked with its names."""
+    at = next((at for at, row in enumerate(rows) if len(row.cells) == len(positions)), 0)
+    cells = rows[at].cells
+    is_header = all(_COLUMN_NAME.fullmatch(cell) and " " not in cell for cell in cells)
+    return (
+        (cells, rows[at + 1 :]) if is_header and len(cells) == len(positions) else (positions, rows)
+    )
 
 
 def _below_unknown_header(

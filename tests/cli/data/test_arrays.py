@@ -181,6 +181,7 @@ def test_columns_that_pandas_numbered_are_matched_too(read):
         (reordered([0, 2]), "lacks the model's column 'b'; it has 'a', 'c'"),
         ("x,y,z\n" + CLEAN, "lacks the model's columns 'a', 'b', 'c'"),
         (reordered([0, 1, 2, 1]), "several columns named 'b'"),
+        ("name,a,b,c\nAda,,,\nBo,1,2,3\n", "line 2 ends at column 1"),
         ("b,a,c\n1,2,3,4\n", "line 2 ends at column 4"),
         ("id,a,b,c,y\n1,2,3,4,5\n2,3,4,5\n", "line 3 ends at column 4"),
     ],

@@ -31,6 +31,7 @@ FILES = {
     "mac.txt": LINES.replace("\n", "\r"),
     "notepad.txt": LINES.encode("utf-16"),
     "decomposed.txt": unicodedata.normalize("NFD", LINES),
+    "copied.txt": LINES.replace(" ", "\N{NO-BREAK SPACE}"),
     "header.txt": f"text\n{LINES}",
     "table.txt": table(LABELLED),
     "records.txt": RECORDS,
@@ -106,6 +107,15 @@ def test_a_column_that_no_name_marks_is_asked_for(tmp_path, name, content, colum
         with pytest.raises(Sparse8Error, match="--text-column"):
             read(tmp_path, name, content, pairs)
     assert read(tmp_path, name, content, columns=[column]) == [(text,) for text in TEXTS]
+
+
+def test_sentences_with_commas_are_no_table(tmp_path):
+    lines = [
+        "Hi, question, how do I pay?",
+        "Fine, thanks, and you?",
+        "Well, review, then decide it.",
+    ]
+    assert read(tmp_path, "a.txt", "\n".join(lines)) == [(line,) for line in lines]
 
 
 def test_short_texts_leave_a_header_in_doubt(tmp_path):

@@ -82,7 +82,7 @@ def test_behind_a_proxy_that_strips_a_prefix():
 def test_an_uploads_answer_has_the_readers_warnings(http, name):
     file = (FIXTURES / "samples/pytorch/fbgemm_state_dict.pt").read_bytes()
     (warning,) = http.put(f"/v2/models/{name}?format=pytorch", content=file).json()["warnings"]
-    assert "with layer=NAME:ACTIVATION" in warning
+    assert "computes exactly: input ->" in warning
 
 
 @pytest.mark.parametrize("padding", [0, 1, 2, 3, 20_000, 300_000])
