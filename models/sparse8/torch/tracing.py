@@ -13,8 +13,7 @@ import onnx
 import torch
 
 from sparse8.errors import FormatError, Sparse8Error, shown
-from sparse8.runtime.network.limits import Allowance
-from sparse8.runtime.network.sessions import Session
+from sparse8.onnx_runtime import Session
 from sparse8.spec.values import Array
 
 _OPSET = 17
@@ -71,7 +70,7 @@ class OnnxChecker:
 
     @cached_property
     def _session(self) -> Session:
-        return Session(self._model, {}, np.inf, optimize=False)
+        return Session(self._model, optimize=False)
 
     def fault(
         self, inputs: Mapping[str, torch.Tensor], expected: Sequence[torch.Tensor]
@@ -79,7 +78,7 @@ class OnnxChecker:
         """What the model does wrong on these inputs, to end a sentence with."""
         feed = {name: tensor.numpy() for name, tensor in inputs.items()}
         try:
-            found = self._session.run(feed, Allowance(np.inf))
+            found = self._session.run(feed)
         except Sparse8Error as error:
             return f"fails: {shown(str(error))}"
         return None if all(map(is_close, found, expected)) else "gives other answers than PyTorch"
