@@ -5,9 +5,14 @@ DEV := .venv-dev/bin
 PEERS := .venv-peers/bin
 DEPLOY := .venv-deploy/bin
 PROGRAMS := .cache/programs
+FLOORS := build/floors.txt
+# What the targets for other versions of the dependencies run. TESTS=... runs others.
+LOWEST_TESTS := tests/release
+TORCH_TESTS := tests/peers/test_torch_adapter.py
 
-.PHONY: run kernels test lint test-peers test-paths test-emulated test-neon test-install test-container \
-	test-cluster test-churn soak bench bench-models bench-http bench-overload bench-accuracy lock
+.PHONY: run kernels test lint test-peers test-paths test-paths-quick test-emulated test-neon \
+	test-install test-lowest test-lowest-extras test-newest-torch test-container test-cluster \
+	test-churn soak bench bench-models bench-http bench-overload bench-accuracy lock
 
 run: .venv/ready
 	$(BASE)/sparse8 serve --example
@@ -30,18 +35,34 @@ test-peers: .venv-peers/ready $(PROGRAMS)/ready
 	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" $(PEERS)/pytest tests/peers
 
 test-paths: .venv-dev/ready
-	$(DEV)/pytest tests/emulated
+	$(DEV)/pytest tests/emulated -k 'not quick'
+
+test-paths-quick: .venv-dev/ready
+	$(DEV)/pytest tests/emulated -k quick
 
 test-emulated: .venv-dev/ready
 	tests/emulated/run $(CPUS)
 
-# Each layout and pass on one shape, the float stages and PyTorch's answers. The rest takes long.
+# Each layout and kernel on one shape, the float stages and PyTorch's answers. The rest takes long.
 test-neon: .venv-dev/ready
 	PYTEST_ADDOPTS="-k 'past_a_band or extreme_products or equal_pytorch or every_path_agrees or exponential'" \
 		tests/emulated/run neon
 
 test-install: kernels
 	$(DEV)/pytest tests/install
+
+# The lowest versions that pyproject.toml allows. Needs Linux and micromamba, for S3.
+test-lowest: .venv-lowest/ready $(PROGRAMS)/ready
+	.venv-lowest/bin/pytest $(or $(TESTS),$(LOWEST_TESTS))
+	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" tests/cluster/isolated \
+		.venv-lowest/bin/pytest tests/cluster/test_s3.py
+
+test-lowest-extras: .venv-lowest-extras/ready
+	.venv-lowest-extras/bin/pytest $(or $(TESTS),$(TORCH_TESTS))
+
+# Delete its environment first, to take a release that has come out since.
+test-newest-torch: .venv-newest-torch/ready
+	.venv-newest-torch/bin/pytest $(or $(TESTS),$(TORCH_TESTS))
 
 # Needs a Docker engine, or else root, buildah and debootstrap.
 test-container: .venv-deploy/ready
@@ -60,10 +81,10 @@ soak: .venv-dev/ready
 	$(DEV)/pytest tests/soak --capture=no --timeout=0
 
 bench: .venv-peers/ready
-	$(PEERS)/python -m benchmarks.kernels
+	$(PEERS)/python -m benchmarks.kernels $(OPTIONS)
 
 bench-models: .venv-peers/ready
-	$(PEERS)/python -m benchmarks.models
+	$(PEERS)/python -m benchmarks.models $(OPTIONS)
 
 bench-http: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.http
@@ -86,14 +107,25 @@ $(PROGRAMS)/ready: Makefile
 		'seaweedfs>=4.18' prometheus grpcurl
 	touch $@
 
+$(FLOORS): pyproject.toml
+	mkdir -p $(@D)
+	$(PYTHON) tests/install/floors.py >$@
+
+.DELETE_ON_ERROR:
+
 .venv/ready: PACKAGE = .
 .venv-dev/ready: PACKAGE = .[test,lint]
 .venv-peers/ready: PACKAGE = .[test,peers]
-# Without its dependencies, OpenVINO has no telemetry.
-.venv-peers/ready: ALONE = openvino
+# Without their dependencies, OpenVINO and NNCF have no telemetry.
+.venv-peers/ready: ALONE = openvino nncf
 .venv-deploy/ready: PACKAGE = .[test,ray,deploy]
+.venv-lowest/ready: PACKAGE = .[test]
+.venv-lowest-extras/ready: PACKAGE = .[test,plot,torch]
+.venv-lowest/ready .venv-lowest-extras/ready: PINS = --constraint $(FLOORS)
+.venv-lowest/ready .venv-lowest-extras/ready: $(FLOORS)
+.venv-newest-torch/ready: PACKAGE = .[test,torch]
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --editable '$(PACKAGE)'
+	$*/bin/pip install --quiet $(PINS) --editable '$(PACKAGE)'
 	$(if $(ALONE),$*/bin/pip install --quiet --no-deps $(ALONE))
 	touch $@
