@@ -1,6 +1,16 @@
 """The service's own errors. Each transport has a table from their codes to its statuses."""
 
-from sparse8.errors import LaterFormatError, Sparse8Error, shown
+import math
+
+from sparse8.errors import LaterFormatError, Sparse8Error, option, shown
+
+
+def as_query(field: str, value: object) -> str:
+    """How a message spells a field for a caller over the network."""
+    name = "layer" if field == "layers" else field
+    if value is None:
+        return name
+    return f"{name}={str(value).lower() if isinstance(value, bool) else value}"
 
 
 class RequestError(Sparse8Error):
@@ -39,12 +49,34 @@ class DamagedModelError(Sparse8Error):
         return cls(f"{file} is damaged ({cause}); upload the model again, or delete this version")
 
 
+class WouldBreakCallersError(Sparse8Error):
+    code = "would_break_callers"
+
+
 class InternalError(Sparse8Error):
     code = "internal_error"
 
 
 class OverloadedError(Sparse8Error):
     code = "overloaded"
+
+    def __init__(self, message: str, retry_after: float = 1) -> None:
+        super().__init__(message)
+        #: In whole seconds.
+        self.retry_after = max(1, math.ceil(retry_after))
+
+
+class QueueFullError(OverloadedError):
+    """The request would wait for `wait` seconds, which is `excess` too long."""
+
+    def __init__(self, wait: float, limit: float, excess: float) -> None:
+        super().__init__(
+            f"the server is busy: this request would wait about {wait:.3g} s, and "
+            f"{option('max_queue_seconds')} is {limit:g}; try again when its queue is shorter",
+            retry_after=wait,
+        )
+        self.wait = wait
+        self.excess = excess
 
 
 class StalledError(RequestError):

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 from uvicorn.server import HANDLED_SIGNALS
 
-from sparse8.errors import ParameterError
+from sparse8.errors import ParameterError, option
 from sparse8_service import example
 from sparse8_service.process import ports
 from sparse8_service.process.logs import log, log_to_stderr
@@ -22,16 +22,16 @@ from sparse8_service.workers.supervisor import Supervisor
 def launch(settings: Settings) -> None:
     log_to_stderr(settings.log_level)
     if settings.workers > 1 and os.name != "posix":
-        raise ParameterError(f"--workers is {settings.workers}; on Windows it must be 1")
+        raise ParameterError(f"{option('workers')} is {settings.workers}; on Windows it must be 1")
     # uvicorn finishes the work in flight, then raises the signal again.
     for stop in HANDLED_SIGNALS:
         signal.signal(stop, lambda *_: sys.exit(0))
     with ExitStack() as held:
-        listener = held.enter_context(ports.bind(settings.host, settings.port, "--port"))
+        listener = held.enter_context(ports.bind(settings.host, settings.port, "port"))
         host, port = listener.getsockname()[:2]
         settings = fit_to_memory(settings, memory_limit()).model_copy(update={"host": host})
         if settings.grpc_port is not None:
-            reserved = held.enter_context(ports.bind(host, settings.grpc_port, "--grpc-port"))
+            reserved = held.enter_context(ports.bind(host, settings.grpc_port, "grpc_port"))
             settings = settings.model_copy(update={"grpc_port": reserved.getsockname()[1]})
             # gRPC binds a socket of its own, which only Linux allows beside this one.
             if sys.platform != "linux":

@@ -11,8 +11,9 @@ import uvicorn
 from sparse8.errors import Sparse8Error
 from sparse8_service.core.service import Service
 from sparse8_service.http.app import create_app
-from sparse8_service.http.shortcut import Shortcut
+from sparse8_service.http.connections import Connections
 from sparse8_service.process import ports
+from sparse8_service.process.file_limit import connection_limits
 from sparse8_service.process.settings import SHUTDOWN_SECONDS, Settings
 
 if TYPE_CHECKING:
@@ -25,9 +26,10 @@ KEEP_ALIVE_SECONDS = 3600
 class Server(uvicorn.Server):
     def __init__(self, settings: Settings, on_ready: Callable[[], Awaitable[None]]) -> None:
         self._app = create_app(settings)
+        self._connections = Connections(connection_limits(settings).http)
         config = uvicorn.Config(
             self._app,
-            http=Shortcut(settings, self._app.state).protocol,
+            http=self._connections.protocol,
             lifespan="on",
             root_path=settings.root_path,
             ws="none",
@@ -60,6 +62,7 @@ class Server(uvicorn.Server):
         except Sparse8Error:
             await self.lifespan.shutdown()
             raise
+        self._chore = asyncio.create_task(self._connections.keep_closing_late())
         gc.freeze()  # or each full collection would stall requests to walk the libraries
         await self._on_ready()
 
@@ -70,3 +73,4 @@ class Server(uvicorn.Server):
             self.server_state.tasks.add(drain)
             drain.add_done_callback(self.server_state.tasks.discard)
         await super().shutdown(sockets)
+        self._chore.cancel()

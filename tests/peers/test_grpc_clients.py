@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import sparse8_client
-from sparse8_service.core.signature import DATATYPE_OF
 from sparse8_service.grpc.messages import SERVICE
+from sparse8_service.registry.signature import DATATYPE_OF
 from tests.layers import PAIRS, assert_same, random_input, random_state
 from tests.servers import running_server
 from tests.service.calls import connect, upload

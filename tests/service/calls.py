@@ -112,7 +112,7 @@ def assert_refused(response, status, code, *words):
     assert response.status_code == status, response.text[:500]
     assert response.headers["content-type"] == "application/json"
     error = response.json()
-    assert error.keys() == {"error", "code"}
+    assert error.keys() - {"field", "parts"} == {"error", "code"}
     assert error["code"] == code, error
     for word in words:
         assert word in error["error"]

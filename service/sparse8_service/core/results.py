@@ -1,11 +1,13 @@
 """What the core's operations return. The fields are named as the Open Inference Protocol's are."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
 from sparse8.spec import Array
+from sparse8_service.registry.residency import Resident
+from sparse8_service.registry.signature import QParams, TensorMetadata
 from sparse8_service.registry.summaries import LayerSummary
 
 
@@ -17,7 +19,7 @@ class Answer:
     version: int
     outputs: dict[str, Array]
     #: The scale and zero point of each 8-bit output.
-    pairs: dict[str, tuple[float, int]]
+    qparams: dict[str, QParams]
 
     @property
     def nbytes(self) -> int:
@@ -31,12 +33,6 @@ class ServerMetadata(BaseModel):
     isa: str = Field(description="The CPU path in use.")
 
 
-class TensorMetadata(BaseModel):
-    name: str
-    datatype: str
-    shape: list[int]
-
-
 class Description(BaseModel):
     name: str
     version: str = Field(description="The version that this describes.")
@@ -44,10 +40,33 @@ class Description(BaseModel):
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
     layers: list[LayerSummary]
+    sparsity: float = Field(description="The share of the whole model's weights that is pruned.")
+    bytes: int = Field(description="The size of the stored file.")
+    card: dict[str, Any] = Field(description="What the model was made from, and how close it is.")
+    columns: list[str] | None = Field(None, description="The names of the input features.")
+    labels: list[str] | None = Field(None, description="The class name of each score.")
+    task: str | None = Field(None, description="What a text model does.")
     dynamic: str | None = Field(None, description="A network's default for the parameter.")
     left_out: dict[str, str] | None = Field(
         None, description="A network's matrix products that stay on ONNX Runtime, and why."
     )
+
+    @classmethod
+    def of(cls, resident: Resident, **more: Any) -> Self:
+        model, signature = resident.model, resident.model.signature
+        return cls(
+            name=resident.name,
+            version=str(resident.version),
+            inputs=signature.inputs,
+            outputs=signature.outputs,
+            layers=model.layers,
+            bytes=resident.file_bytes,
+            columns=signature.columns,
+            labels=signature.labels,
+            task=signature.task,
+            **model.details,
+            **more,
+        )
 
 
 class Uploaded(Description):

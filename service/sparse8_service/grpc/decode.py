@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from sparse8.errors import LimitError, TensorError, shown
+from sparse8.errors import LimitError, TensorError, option, shown
 from sparse8.spec import PARAMETERS, Array, values
-from sparse8_service.core.signature import DTYPES
 from sparse8_service.grpc import wire
 from sparse8_service.grpc.messages import message_class
+from sparse8_service.http.protocol import strings
 from sparse8_service.http.protocol.decode import (
     Envelope,
     envelope_of,
@@ -25,6 +25,7 @@ from sparse8_service.http.protocol.decode import (
     shape_of,
     validated,
 )
+from sparse8_service.registry.signature import DTYPES
 
 _Request = message_class("ModelInferRequest")
 _NAME, _VERSION, _ID, _RAW = map(wire.tag_of, (1, 2, 3, 7))
@@ -43,6 +44,7 @@ _CONTENTS = {
     "UINT64": ("uint64_contents", "u8"),
     "FP32": ("fp32_contents", "f4"),
     "FP64": ("fp64_contents", "f8"),
+    "BYTES": ("bytes_contents", "O"),
 }
 
 
@@ -77,7 +79,8 @@ def outline(message: bytes, max_header_bytes: int) -> Outline:
         if size > max_header_bytes:
             raise LimitError(
                 f"the message has {size} bytes or more besides raw_input_contents; "
-                f"max_infer_json_bytes allows at most {max_header_bytes:d}, so send tensors raw"
+                f"{option('max_infer_json_bytes')} allows at most {max_header_bytes:d}, "
+                "so send tensors raw"
             )
         if tag in texts:
             texts[tag] = message[at:end].decode(errors="replace")
@@ -91,7 +94,9 @@ def decode(message: bytes, parts: Outline) -> tuple[Envelope, dict[str, Array]]:
     envelope, tensors = parse(parts.header, len(parts.spans))
     inputs, spans = {}, iter(parts.spans)
     for name, dtype, shape, array in tensors:
-        if array is None:
+        if array is None and dtype == strings.BYTES:
+            array = strings.from_raw(memoryview(message)[slice(*next(spans))], name, shape)
+        elif array is None:
             start, end = next(spans)
             needed = math.prod(shape) * dtype.itemsize
             if end - start != needed:
@@ -180,6 +185,8 @@ def _typed(contents: Any, field: str, datatype: str, shape: list[int]) -> Array:
     data, field = getattr(contents, own), f"{field}.{own}"
     if len(data) != count:
         raise TensorError(f"{field} has {len(data)} values; it must have {count} for shape {shape}")
+    if dtype == strings.BYTES:
+        return strings.from_list(data, field, shape)
     flat = np.empty(count, wide)
     for start in range(0, count, _PIECE):
         flat[start : start + _PIECE] = data[start : start + _PIECE]

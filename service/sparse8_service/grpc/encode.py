@@ -2,11 +2,11 @@
 
 from functools import lru_cache
 
-from sparse8_service.core.classification import raw_bytes
+from sparse8_service.core.inference.classification import raw_bytes
 from sparse8_service.core.results import Answer
-from sparse8_service.core.signature import DATATYPE_OF
 from sparse8_service.grpc import wire
 from sparse8_service.grpc.messages import message_class
+from sparse8_service.registry.signature import DATATYPE_OF
 
 _Response = message_class("ModelInferResponse")
 _StreamResponse = message_class("ModelStreamInferResponse")
@@ -17,7 +17,7 @@ _Output = tuple[str, str, tuple[int, ...], tuple[float, int] | None]
 
 def encode(answer: Answer, id: str, in_stream: bool) -> bytes:
     outputs = [
-        (name, DATATYPE_OF[y.dtype], y.shape, answer.pairs.get(name))
+        (name, DATATYPE_OF[y.dtype], y.shape, answer.qparams.get(name))
         for name, y in answer.outputs.items()
     ]
     pieces: list[bytes | memoryview] = [_header(answer.name, answer.version, *outputs)]
@@ -43,9 +43,9 @@ def encode_refusal(message: str, id: str) -> bytes:
 @lru_cache(maxsize=256)
 def _header(model: str, version: int, *outputs: _Output) -> bytes:
     response = _Response(model_name=model, model_version=str(version))
-    for name, datatype, shape, pair in outputs:
+    for name, datatype, shape, qparams in outputs:
         output = response.outputs.add(name=name, datatype=datatype, shape=shape)
-        if pair:
-            output.parameters["scale"].double_param = pair[0]
-            output.parameters["zero_point"].int64_param = pair[1]
+        if qparams:
+            output.parameters["scale"].double_param = qparams[0]
+            output.parameters["zero_point"].int64_param = qparams[1]
     return bytes(response.SerializeToString())

@@ -3,6 +3,7 @@
 from grpc import StatusCode
 
 from sparse8.errors import Sparse8Error
+from sparse8_service.errors import as_query
 
 #: By error code. Any other is bad input, INVALID_ARGUMENT.
 _STATUSES = {
@@ -26,4 +27,5 @@ def status_of(error: Sparse8Error) -> StatusCode:
 
 
 def message_of(error: Sparse8Error) -> str:
-    return str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
+    encoded = error.spelled(as_query).encode(errors="replace")
+    return encoded[:_MESSAGE_BYTES].decode(errors="ignore")

@@ -9,10 +9,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from sparse8_service.core.service import Service
-from sparse8_service.grpc.calls import Calls
+from sparse8_service.grpc.handlers import Handlers
 from sparse8_service.grpc.messages import POOL, SERVICE
-from sparse8_service.grpc.visits import Context
+from sparse8_service.grpc.request_scope import Context
 from sparse8_service.process import ports
+from sparse8_service.process.file_limit import connection_limits
 from sparse8_service.process.settings import SHUTDOWN_SECONDS, MiB, Settings
 
 # gRPC itself refuses a message that is this far past the limit, in its own words and uncounted.
@@ -37,6 +38,13 @@ class Transport:
             # By default a burst of over 1000 calls has some cancelled. The queue's limit decides.
             "grpc.server.max_pending_requests": 2**15,
             "grpc.server.max_pending_requests_hard_limit": 2**16,
+            # Or the window would grow until unread messages arrive whole. See `read_slots`.
+            "grpc.http2.bdp_probe": 0,
+            # A connection that says nothing holds up a shutdown for this long.
+            "grpc.server_handshake_timeout_ms": 3000,
+            "grpc.max_allowed_incoming_connections": connection_limits(settings).grpc,
+            # Clients connect again when they next call.
+            "grpc.max_connection_idle_ms": 300_000,
         }
         self._server = grpc.aio.server(options=list(options.items()))
         self._draining = asyncio.get_running_loop().create_future()
@@ -44,9 +52,9 @@ class Transport:
         try:
             self._server.add_insecure_port(ports.address(settings.host, settings.grpc_port))
         except RuntimeError:
-            where = settings.host, settings.grpc_port, "--grpc-port"
+            where = settings.host, settings.grpc_port, "grpc_port"
             raise ports.cannot_listen(*where, "another program has taken it") from None
-        handlers = Calls(service, self._idle).handlers()
+        handlers = Handlers(service, self._idle).handlers()
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE, handlers), *self._reflection()]
         )

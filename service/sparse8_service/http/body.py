@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Sequence
 import numpy as np
 from starlette.types import Message, Receive
 
-from sparse8.errors import LimitError, shown
-from sparse8_service.core.budget import SMALL_BYTES, Claim, Transfer
+from sparse8.errors import LimitError, option, shown
+from sparse8_service.core.memory_budget import SMALL_BYTES, Claim, Transfer
 from sparse8_service.errors import OverloadedError, RequestError
 from sparse8_service.http.access import Headers
 from sparse8_service.http.statuses import UnreadError
@@ -83,7 +83,7 @@ def _expect(headers: Headers, claim: Claim, declared: int, room_to_answer: int) 
     try:
         claim.expect(declared + room_to_answer)
     except OverloadedError as error:
-        raise UnreadError(str(error), 0 if b"expect" in headers else declared) from None
+        raise UnreadError(error.template, 0 if b"expect" in headers else declared) from None
 
 
 def check_size(size: int, settings: Settings, *limits: str) -> None:
@@ -92,7 +92,7 @@ def check_size(size: int, settings: Settings, *limits: str) -> None:
             least = min(limits, key=lambda name: getattr(settings, name))
             raise LimitError(
                 f"the body has {size} bytes or more; "
-                f"{least} allows at most {getattr(settings, least):d}"
+                f"{option(least)} allows at most {getattr(settings, least):d}"
             )
 
 

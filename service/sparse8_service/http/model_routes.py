@@ -6,9 +6,11 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Query, Request, Response
 
 from sparse8 import formats
+from sparse8.errors import option
+from sparse8.spec import values
 from sparse8_service.core import results
-from sparse8_service.core.budget import Claim
-from sparse8_service.core.statistics import Statistics
+from sparse8_service.core.memory_budget import Claim
+from sparse8_service.core.monitoring.statistics import Statistics
 from sparse8_service.errors import RequestError
 from sparse8_service.http import openapi, schemas
 from sparse8_service.http.body import read_body
@@ -21,11 +23,22 @@ from sparse8_service.http.dependencies import (
     Target,
     only_query,
 )
-from sparse8_service.http.exchange import Exchange
+from sparse8_service.http.infer_route import InferResponse
 from sparse8_service.http.sending import Download
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 router = APIRouter(tags=["models"], responses=openapi.errors(400, 401, 403, 404, 413, 500, 503))
+_PUBLISHED: dict[int | str, dict[str, Any]] = {
+    200: {"model": results.Uploaded, "description": "Equal to the latest version"},
+    **openapi.errors(409),
+}
+Force = Annotated[
+    str,
+    Query(
+        description="Replace the live version even if that would break its callers.",
+        json_schema_extra={"enum": ["true", "false"]},
+    ),
+]
 
 
 def _route(
@@ -60,12 +73,16 @@ def _format(allowed: tuple[str, ...]) -> Any:
     return Query(json_schema_extra={"enum": list(allowed)})
 
 
+def _is_forced(force: str) -> bool:
+    return values.choice(force.lower(), option("force"), ("true", "false"), RequestError) == "true"
+
+
 @router.put(
     MODEL,
     status_code=201,
-    responses={200: {"model": results.Uploaded, "description": "Equal to the latest version"}},
+    responses=_PUBLISHED,
     response_model_exclude_none=True,
-    dependencies=[MANAGER, only_query("format", "layer")],
+    dependencies=[MANAGER, only_query("format", "layer", "force")],
     openapi_extra=openapi.UPLOAD,
 )
 async def upload(
@@ -75,6 +92,7 @@ async def upload(
     response: Response,
     format: Annotated[str, _format(formats.READABLE)] = "json",
     layer: Annotated[list[str], Query(description="In order: NAME, or NAME:relu.")] = [],  # noqa: B006
+    force: Force = "false",
 ) -> results.Uploaded:
     """Store a new version. Once this is answered, it is durable and every replica serves it."""
     headers = dict(request.scope["headers"])
@@ -83,7 +101,9 @@ async def upload(
     async def receive(claim: Claim) -> bytes:
         return await read_body(headers, request.receive, claim, service.settings, limits)
 
-    uploaded, created = await service.upload(target.name, format, layer or None, receive)
+    uploaded, created = await service.upload(
+        target.name, format, layer or None, receive, _is_forced(force)
+    )
     response.status_code = 201 if created else 200
     return uploaded
 
@@ -93,17 +113,17 @@ async def upload(
     "/promote",
     openapi.PROMOTION,
     status_code=201,
-    responses={200: {"model": results.Uploaded, "description": "Equal to the latest version"}},
-    dependencies=[MANAGER, only_query("to")],
+    responses=_PUBLISHED,
+    dependencies=[MANAGER, only_query("to", "force")],
 )
 async def promote(
-    service: Running, target: Target, request: Request, response: Response
+    service: Running, target: Target, request: Request, response: Response, force: Force = "false"
 ) -> results.Uploaded:
     """Copy this version to be the newest of the model `to`, which may be this one."""
     name = request.query_params.get("to")
     if name is None:
         raise RequestError("the query parameter 'to' is required: the name that gets the copy")
-    uploaded, created = await service.promote(target.name, target.version, name)
+    uploaded, created = await service.promote(target.name, target.version, name, _is_forced(force))
     response.status_code = 201 if created else 200
     return uploaded
 
@@ -111,7 +131,7 @@ async def promote(
 @_route("POST", "/infer", openapi.INFERENCE, response_class=Response)
 async def infer(service: Running, target: Target, request: Request) -> Response:
     """Run the model on its input tensors, in JSON or with Triton's binary tensor extension."""
-    return Exchange(service, target.name, target.version, dict(request.scope["headers"]))
+    return InferResponse(service, target.name, target.version, dict(request.scope["headers"]))
 
 
 @_route("GET")

@@ -22,6 +22,7 @@ _MEANINGS = {
     401: "The key is absent or wrong",
     403: "The key does not allow this, or the request came from a foreign web page",
     404: "No such model or version",
+    409: "The new version would break the callers of the live one",
     413: "Past one of the server's limits",
     500: "The stored version is damaged",
     503: "The server is overloaded, or cannot reach or write its store",

@@ -9,6 +9,10 @@ from sparse8_service.registry.summaries import StoredVersion
 class Error(BaseModel):
     error: str = Field(description="What was found and what is allowed. The wording may change.")
     code: str = Field(description="The kind of error. It never changes.")
+    field: str | None = Field(None, description="The parameter or setting that it is about.")
+    parts: list[str | dict[str, str | bool]] | None = Field(
+        None, description="The message in pieces, for a client that spells fields in its own way."
+    )
 
 
 class Live(BaseModel):

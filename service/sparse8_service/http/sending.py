@@ -6,7 +6,8 @@ from itertools import chain
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sparse8_service.core.budget import Claim, Transfer
+from sparse8 import formats
+from sparse8_service.core.memory_budget import Claim, Transfer
 from sparse8_service.core.service import Service
 from sparse8_service.http.protocol.encode import Pieces
 from sparse8_service.process.settings import MiB
@@ -46,5 +47,11 @@ class Download(Response):
         self._format = format
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._service.download(*self._model, self._format) as (data, claim):
-            await send_answer([JSON if self._format == "json" else BINARY], [data], send, claim)
+        async with self._service.download(*self._model, self._format) as (data, version, claim):
+            # A model's name has no character that needs quoting.
+            file = f"{self._model[0]}-{version}{formats.FORMATS[self._format].extensions[0]}"
+            headers = [
+                JSON if self._format == "json" else BINARY,
+                (b"content-disposition", f'attachment; filename="{file}"'.encode()),
+            ]
+            await send_answer(headers, [data], send, claim)

@@ -9,9 +9,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 
 from sparse8.formats import json
-from sparse8_service.core.exposition import exposition
+from sparse8_service.core.monitoring.prometheus import exposition
+from sparse8_service.core.monitoring.statistics import Statistics
 from sparse8_service.core.results import ServerMetadata
-from sparse8_service.core.statistics import Statistics
 from sparse8_service.errors import RequestError, UnknownModelError
 from sparse8_service.http import openapi, schemas
 from sparse8_service.http.body import read_body
@@ -67,10 +67,8 @@ async def all_statistics(service: Running) -> Response:
 async def repository_index(service: Running, request: Request) -> list[ModelEntry]:
     """Every live version in the store, as Triton lists them."""
     headers = dict(request.scope["headers"])
-    with service.admit() as claim:
-        body = await read_body(
-            headers, request.receive, claim, service.settings, ["max_json_bytes"]
-        )
+    claim = request.scope["context"].claim
+    body = await read_body(headers, request.receive, claim, service.settings, ["max_json_bytes"])
     if len(body) > _INDEX_REQUEST_BYTES:
         raise RequestError(f'the body has {len(body)} bytes; it may hold only {{"ready": true}}')
     try:

@@ -5,7 +5,7 @@ import json
 from starlette.responses import Response
 
 from sparse8.errors import Sparse8Error, shown
-from sparse8_service.errors import DisplacedError, OverloadedError, StalledError
+from sparse8_service.errors import DisplacedError, OverloadedError, StalledError, as_query
 
 #: By error code. Any other is bad input, 400.
 _STATUSES = {
@@ -14,6 +14,7 @@ _STATUSES = {
     "unknown_model": 404,
     "unknown_route": 404,
     "method_not_allowed": 405,
+    "would_break_callers": 409,
     "too_large": 413,
     "too_slow": 413,
     "abandoned": 499,  # as nginx logs it
@@ -47,8 +48,11 @@ class UnreadError(OverloadedError):
 
 def error_response(error: Sparse8Error) -> Response:
     status = _STATUSES.get(error.code, 400)
-    body = json.dumps({"error": str(error), "code": error.code}, separators=(",", ":"))
+    fields = {"error": error.spelled(as_query), "code": error.code, **error.details}
+    body = json.dumps(fields, separators=(",", ":"))
     headers = getattr(error, "headers", _ERROR_HEADERS.get(status, {}))
+    if isinstance(error, OverloadedError):
+        headers = {"Retry-After": str(error.retry_after)}
     if isinstance(error, StalledError | DisplacedError):
         headers = {**headers, "Connection": "close"}
     return Response(body, status, headers, "application/json")

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any, TypeVar, cast
 
-from sparse8.errors import Sparse8Error
+from sparse8.errors import Sparse8Error, option
 from sparse8_service.errors import RequestError
 
 T = TypeVar("T")
@@ -64,7 +64,8 @@ def run_in_child(job: Callable[..., T], *arguments: Any, seconds: float | None =
         timer.cancel()
     if child.returncode and seconds and monotonic() - started >= seconds:
         raise RequestError(
-            f"loading this body took more than the {seconds:g} s that max_load_seconds allows"
+            f"loading this body took more than the {seconds:g} s "
+            f"that {option('max_load_seconds')} allows"
         )
     if not 0 <= child.returncode < _WINDOWS_CRASH:
         cause = f"signal {-child.returncode}" if child.returncode < 0 else hex(child.returncode)

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 from sparse8.runtime import usable_cores
 
 T = TypeVar("T")
-#: The estimates that part one lane of calls from the next.
-LANE_SECONDS = 0.01, 0.1, 1.0
-CALL_THREADS = max(2, usable_cores())
+#: How many long calls may run at once. As many threads again are kept for short ones.
+LONG_CALLS = max(2, usable_cores())
 
 
 class Executor:
@@ -29,8 +28,8 @@ class Executor:
 class Executors:
     def __init__(self, max_uploads: int) -> None:
         cores = max(2, usable_cores())
-        #: Calls that are too long for the event loop, and nothing else: one for each lane.
-        self.calls = [Executor(CALL_THREADS, "call") for _ in range(len(LANE_SECONDS) + 1)]
+        #: Calls that are too long for the event loop, and nothing else.
+        self.calls = Executor(2 * LONG_CALLS, "call")
         #: A transport's decoding and compressing of large tensors.
         self.codecs = Executor(cores + 2, "codec")
         #: Requests that a child process decodes. Each waits for seconds, and takes much memory.
@@ -49,6 +48,5 @@ class Executors:
         self.listings = Executor(4, "list")
 
     def close(self) -> None:
-        single = [each for each in vars(self).values() if isinstance(each, Executor)]
-        for executor in (*self.calls, *single):
+        for executor in vars(self).values():
             executor.close()

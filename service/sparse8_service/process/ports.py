@@ -2,10 +2,10 @@
 
 import socket
 
-from sparse8.errors import Sparse8Error, shown
+from sparse8.errors import Sparse8Error, option, shown
 
 
-def bind(host: str, port: int, flag: str) -> socket.socket:
+def bind(host: str, port: int, setting: str) -> socket.socket:
     """Take the port now, to fail before the kernels compile; it opens after they have."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # asyncio's own loop sets TCP_NODELAY only where the protocol is named.
@@ -17,7 +17,7 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise cannot_listen(host, port, flag, error.strerror) from None
+        raise cannot_listen(host, port, setting, error.strerror) from None
     return listener
 
 
@@ -27,12 +27,14 @@ def listen(listener: socket.socket) -> socket.socket:
     try:
         listener.listen()
     except OSError as error:
-        raise cannot_listen(host, port, "--port", error.strerror) from None
+        raise cannot_listen(host, port, "port", error.strerror) from None
     return listener
 
 
-def cannot_listen(host: str, port: int, flag: str, reason: str | None) -> Sparse8Error:
-    return Sparse8Error(f"cannot listen on --host {shown(host)} {flag} {port}: {reason}")
+def cannot_listen(host: str, port: int, setting: str, reason: str | None) -> Sparse8Error:
+    return Sparse8Error(
+        f"cannot listen on {option('host')} {shown(host)} {option(setting)} {port}: {reason}"
+    )
 
 
 def address(host: str, port: int) -> str:

@@ -56,6 +56,8 @@ class Settings(BaseSettings):
     """Past this many bytes of packed models, the least recently used leave memory."""
     max_queue_bytes: Size = ByteSize(512 * MiB)
     """Past this many bytes of inputs and outputs in flight, inference gets 503."""
+    max_queue_seconds: float = Field(10, gt=0, le=86_400)
+    """The longest that inference waits to start. A request that would wait longer gets 503."""
     max_uploads: PositiveInt = 2
     """How many uploads are parsed at a time."""
     max_body_bytes: Size = ByteSize(GiB)
@@ -68,6 +70,10 @@ class Settings(BaseSettings):
     """The largest JSON in an inference request. Parsing takes up to 25 times as much memory."""
     max_output_bytes: Size = ByteSize(256 * MiB)
     """The largest output that a request may ask for."""
+    max_texts: PositiveInt = 4096
+    """The most texts in one request."""
+    max_text_bytes: PositiveInt = 8 * MiB
+    """The longest text, in bytes of UTF-8."""
     max_call_seconds: float = Field(30, gt=0, le=86_400)
     """The longest that one call on a network may run."""
     max_call_bytes: Size = ByteSize(GiB)

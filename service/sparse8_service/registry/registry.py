@@ -5,37 +5,33 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from sparse8 import formats
-from sparse8.errors import LimitError, Sparse8Error, shown
-from sparse8.runtime import Model, Network, build, trim_heap
-from sparse8.spec import ChainState, ModelState
+from sparse8.errors import LimitError, Sparse8Error, option, shown
+from sparse8.runtime import trim_heap
+from sparse8.spec import ModelState
 from sparse8_service.errors import DamagedModelError, RequestError, StoreError, UnknownModelError
 from sparse8_service.process.executors import Executors
+from sparse8_service.process.settings import Settings
 from sparse8_service.registry import conversion
 from sparse8_service.registry.leases import LEASE_SECONDS, Leases
+from sparse8_service.registry.models import pack
 from sparse8_service.registry.residency import SMALL_FILE_BYTES, Residency, Resident
 from sparse8_service.registry.store.versions import NAME_PATTERN, Published, Store
-from sparse8_service.registry.summaries import LayerSummary, StoredVersion
-
-if TYPE_CHECKING:
-    pass
+from sparse8_service.registry.summaries import StoredVersion
 
 _NAME = re.compile(NAME_PATTERN)
 
 
 class Registry:
-    def __init__(
-        self, store: Store, max_memory: int, executors: Executors, max_call_bytes: int | None = None
-    ) -> None:
-        self._max_call_bytes = max_call_bytes
+    def __init__(self, store: Store, settings: Settings, executors: Executors) -> None:
+        self._settings = settings
         self._store = store
         self._executors = executors
         self._loading: dict[tuple[str, int], asyncio.Task[Resident]] = {}
         self._damaged: dict[str, set[int]] = {}
         self._last_served: dict[str, int] = {}
-        self.residency = Residency(max_memory)
+        self.residency = Residency(settings.max_memory)
         self.leases = Leases(store, executors, self._tidy)
 
     async def get(self, name: str, version: int | None) -> Resident:
@@ -93,13 +89,13 @@ class Registry:
 
         `stored` must come straight from `conversion.to_stored` or `read_checked`, which check it.
         """
-        (model, layers), published = await self._executors.writes.submit(
+        model, published = await self._executors.writes.submit(
             lambda: (
-                _pack(formats.read_back(stored), self._max_call_bytes),
+                pack(formats.read_back(stored), self._settings),
                 self._store.publish(name, stored),
             )
         )
-        resident = Resident(name, published.version, model, layers)
+        resident = Resident(name, published.version, model, len(stored))
         self._keep(resident)
         with suppress(StoreError):
             await self.leases.refresh(name)
@@ -162,9 +158,11 @@ class Registry:
         stored = self.read(name, version)
         try:
             definition = conversion.read_stored(stored)
-            return Resident(name, version, *_pack(definition, self._max_call_bytes))
+            return Resident(name, version, pack(definition, self._settings), len(stored))
         except LimitError as error:  # the file is sound, and another replica may have room
-            raise LimitError(f"loading failed: {error}, which max_call_bytes sets") from None
+            raise LimitError(
+                f"loading failed: {error}, which {option('max_call_bytes')} sets"
+            ) from None
         except Sparse8Error as error:
             raise DamagedModelError.of(name, version, error) from None
 
@@ -198,18 +196,3 @@ def parse_version(version: str | None) -> int | None:
 def _unknown(name: str, version: int | None) -> UnknownModelError:
     which = "no model" if version is None else f"no version {version} of a model"
     return UnknownModelError(f"there is {which} named {shown(name)}; GET /v2/models lists them")
-
-
-def _pack(
-    definition: ModelState, max_call_bytes: int | None
-) -> tuple[Model | Network, list[LayerSummary]]:
-    if isinstance(definition, ChainState):
-        model = Model.from_state(definition)
-        pairs = zip(definition, model.layers, strict=True)
-        return model, [LayerSummary.of(state, layer.nbytes) for state, layer in pairs]
-    network = build(definition, max_call_bytes)
-    assert isinstance(network, Network)
-    return network, [
-        LayerSummary.of(state, network.layers[name].nbytes, name)
-        for name, state in definition.named_layers.items()
-    ]

@@ -8,8 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 
-from sparse8.runtime import Model, Network
-from sparse8_service.registry.summaries import LayerSummary
+from sparse8_service.registry.models.interface import ServedModel
 
 # A replaced version stays for this long after a request that named it.
 PINNED_SECONDS = 60.0
@@ -18,34 +17,24 @@ SMALL_FILE_BYTES = 2**22
 # Over a file's size: the most that loading takes, and what a new model takes once packed.
 _LOAD_PEAK, _LIKELY_PACKED = 6.5, 2.25
 _POLL_SECONDS = 0.005
-_RECORD_BYTES = 24
 
 
 @dataclass(slots=True, eq=False)
 class Resident:
     name: str
     version: int
-    model: Model | Network
-    layers: list[LayerSummary]
+    model: ServedModel
+    #: The size of its stored file.
+    file_bytes: int
     loaded_at: float = field(default_factory=monotonic)
     pinned_at: float = -math.inf
     calls: int = 0  # in flight
     #: The room that the last large request needed for its call, over its own size.
-    appetite: float = 1.0
-    nbytes: int = field(init=False)
-    #: Of a chain: the widest tensor between two layers, and a row's most working memory.
-    hidden_features: int = field(init=False)
-    bytes_a_row: int = field(init=False)
+    room_per_request_byte: float = 1.0
 
-    def __post_init__(self) -> None:
-        self.nbytes = self.model.nbytes
-        self.hidden_features = max((layer.out_features for layer in self.layers[:-1]), default=0)
-        # A layer holds its input as floats and as bytes, a record of its pairs, and its output.
-        hidden = [layer.out_features for layer in self.layers[:-1]]
-        inputs = [self.layers[0].in_features, *(5 * features for features in hidden)]
-        self.bytes_a_row = _RECORD_BYTES + max(
-            size + 4 * features for size, features in zip(inputs, [*hidden, 0], strict=True)
-        )
+    @property
+    def nbytes(self) -> int:
+        return self.model.nbytes
 
 
 class Residency:
@@ -60,7 +49,7 @@ class Residency:
         self._lingering: set[Resident] = set()
         #: By name and version, the size of each model that has been in memory.
         self._known_bytes: dict[str, dict[int, int]] = {}
-        self._door = asyncio.Lock()
+        self._large_loads = asyncio.Lock()
 
     def __iter__(self) -> Iterator[Resident]:
         return iter(self._oldest_first)
@@ -92,7 +81,7 @@ class Residency:
         peak = int(_LOAD_PEAK * file_bytes)
         lasting = self._known_bytes.get(name, {}).get(version, int(_LIKELY_PACKED * file_bytes))
         if file_bytes > SMALL_FILE_BYTES:
-            async with self._door:
+            async with self._large_loads:
                 while self._loading_bytes and self._bytes() + peak > self._max_bytes:
                     await asyncio.sleep(_POLL_SECONDS)
                 self._shrink_to(self._max_bytes - lasting)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sparse8 import formats, runtime
-from sparse8.errors import FormatError, LimitError, Sparse8Error
+from sparse8.errors import FormatError, LimitError, Sparse8Error, option
 
 # Besides one call's tensors: the libraries, and the copies that loading makes of the file.
 _SPARE_BYTES, _FILE_COPIES = 2**30, 8
@@ -20,7 +20,9 @@ def try_network(stored: bytes, max_call_bytes: int) -> None:
         network = runtime.build(state, max_call_bytes)
         assert isinstance(network, runtime.Network)
     except LimitError as error:
-        raise FormatError(f"loading failed: {error}, which max_call_bytes sets") from None
+        raise FormatError(
+            f"loading failed: {error}, which {option('max_call_bytes')} sets"
+        ) from None
     # This looks only for a crash. Made-up inputs may be refused where real ones would not be.
     with suppress(Sparse8Error, MemoryError):
         network.execute(network.plan(runtime.sample_inputs(network)), _CALL_SECONDS)

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from sparse8.advice import plain
 from sparse8.errors import Sparse8Error
 from sparse8_service.process.logs import log
 from sparse8_service.process.settings import SHUTDOWN_SECONDS, Settings
@@ -23,9 +24,11 @@ REPORT_SECONDS = 1.0
 #: A worker that misses this many reports in a row has hung.
 MISSED_REPORTS = 60
 _RETRY_SECONDS = 1.0
+#: After this many failed starts in a row with no worker serving, the supervisor gives up.
+_MAX_FAILED_STARTS = 3
 
 
-class _Post:
+class _Slot:
     """One worker's place, which outlasts the processes that fill it."""
 
     def __init__(self) -> None:
@@ -50,7 +53,7 @@ class Supervisor:
     def __init__(self, settings: Settings, listener: socket.socket) -> None:
         self._settings = settings
         self._listener = listener
-        self._posts = [_Post() for _ in range(settings.workers)]
+        self._slots = [_Slot() for _ in range(settings.workers)]
         self._stopping = asyncio.Event()
         self._failure: str | None = None
 
@@ -58,9 +61,9 @@ class Supervisor:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._stop)
-        keepers = [asyncio.create_task(self._keep_filled(post)) for post in self._posts]
-        for post in self._posts:
-            await self._unless_stopping(post.filled_once)
+        keepers = [asyncio.create_task(self._keep_filled(slot)) for slot in self._slots]
+        for slot in self._slots:
+            await self._unless_stopping(slot.filled_once)
         if not self._stopping.is_set():
             await on_ready()
         await asyncio.gather(*keepers)
@@ -72,10 +75,10 @@ class Supervisor:
             return
         self._stopping.set()
         self._listener.close()
-        for post in self._posts:
-            post.send_signal(signal.SIGTERM)
+        for slot in self._slots:
+            slot.send_signal(signal.SIGTERM)
             late = SHUTDOWN_SECONDS + 5
-            asyncio.get_running_loop().call_later(late, post.send_signal, signal.SIGKILL)
+            asyncio.get_running_loop().call_later(late, slot.send_signal, signal.SIGKILL)
 
     async def _unless_stopping(self, event: asyncio.Event) -> None:
         waits = [asyncio.create_task(each.wait()) for each in (event, self._stopping)]
@@ -83,75 +86,80 @@ class Supervisor:
         for wait in waits:
             wait.cancel()
 
-    async def _keep_filled(self, post: _Post) -> None:
-        first = self._posts[0]
-        if post is not first:  # it compiles the kernels for all
+    async def _keep_filled(self, slot: _Slot) -> None:
+        first = self._slots[0]
+        if slot is not first:  # it compiles the kernels for all
             await self._unless_stopping(first.filled_once)
+        failed_starts = 0
         while not self._stopping.is_set():
             try:
-                served = await self._fill(post, example=not first.filled_once.is_set())
+                served = await self._fill(slot, example=not first.filled_once.is_set())
             except OSError as error:
-                served, post.failure = False, f"a worker cannot be started: {error.strerror}"
+                served, slot.failure = False, f"a worker cannot be started: {error.strerror}"
             if served or self._stopping.is_set():
+                failed_starts = 0
                 continue
-            if post.filled_once.is_set():
-                log(logging.ERROR, "worker failed to start", error=post.failure)
+            failed_starts += 1
+            # With no worker, the open port would only keep clients and probes waiting.
+            is_serving = any(each.channel for each in self._slots)
+            if slot.filled_once.is_set() and (is_serving or failed_starts < _MAX_FAILED_STARTS):
+                log(logging.ERROR, "worker failed to start", error=plain(slot.failure or ""))
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
-                self._failure = post.failure
+                self._failure = slot.failure
                 self._stop()
 
-    async def _fill(self, post: _Post, example: bool) -> bool:
+    async def _fill(self, slot: _Slot, example: bool) -> bool:
         """Run one process to its end, and return whether it came to serve."""
         ours, theirs = socket.socketpair()
         with theirs:
             files = theirs.fileno(), self._listener.fileno()
-            process = post.process = await asyncio.create_subprocess_exec(
+            process = slot.process = await asyncio.create_subprocess_exec(
                 *_WORKER, *map(str, files), pass_fds=files, stdin=asyncio.subprocess.PIPE
             )
         assert process.stdin
         settings = self._settings.model_copy(update={"example": self._settings.example and example})
-        process.stdin.write(pickle.dumps((settings, post.report)))  # keys stay out of `ps`
+        process.stdin.write(pickle.dumps((settings, slot.report)))  # keys stay out of `ps`
         process.stdin.close()
-        post.failure = None
+        slot.failure = None
 
         async def ready() -> None:
-            post.channel = channel
-            post.filled_once.set()
+            slot.channel = channel
+            slot.filled_once.set()
             log(logging.INFO, "worker ready", pid=process.pid)
 
         async def failed(reason: str) -> None:
-            post.failure = reason
+            slot.failure = reason
 
         answerers = {"ready": ready, "failed": failed, "reports": self._reports}
         channel = await Channel.over(ours, answerers)  # type: ignore[arg-type]
         if self._stopping.is_set():
-            post.send_signal(signal.SIGTERM)
-        watch = asyncio.create_task(self._watch(post))
+            slot.send_signal(signal.SIGTERM)
+        watch = asyncio.create_task(self._watch(slot))
         status = await process.wait()
         await channel.listening
         watch.cancel()
-        served, post.channel = post.channel is not None, None
+        served, slot.channel = slot.channel is not None, None
         if served and not self._stopping.is_set():
             log(logging.WARNING, "worker ended; starting another", pid=process.pid, status=status)
-        post.failure = post.failure or f"a worker ended with status {status} while starting"
+        slot.failure = slot.failure or f"a worker ended with status {status} while starting"
         return served
 
-    async def _watch(self, post: _Post) -> None:
+    async def _watch(self, slot: _Slot) -> None:
         while True:
-            refresh = asyncio.create_task(post.refresh())
+            refresh = asyncio.create_task(slot.refresh())
             for _ in range(MISSED_REPORTS):
                 await asyncio.sleep(REPORT_SECONDS)
                 if refresh.done():
                     break
             else:
                 log(logging.ERROR, "worker hangs; ending it")
-                post.send_signal(signal.SIGKILL)
+                slot.send_signal(signal.SIGKILL)
 
     async def _reports(self) -> list[tuple[bytes, bool]]:
-        """Each post's report, and whether its worker lives. A slow one's last report will do."""
-        refreshes = [asyncio.create_task(post.refresh()) for post in self._posts]
+        """Each slot's report, and whether its worker lives. A slow one's last report will do."""
+        refreshes = [asyncio.create_task(slot.refresh()) for slot in self._slots]
         await asyncio.wait(refreshes, timeout=2 * REPORT_SECONDS)
         for refresh in refreshes:
             refresh.cancel()
-        return [(post.report, post.channel is not None) for post in self._posts if post.report]
+        return [(slot.report, slot.channel is not None) for slot in self._slots if slot.report]

@@ -8,7 +8,7 @@ import sys
 
 from sparse8.errors import Sparse8Error
 from sparse8.runtime import usable_cores
-from sparse8_service.core.tallies import Report
+from sparse8_service.core.monitoring.counters import Report
 from sparse8_service.process.logs import log_to_stderr
 from sparse8_service.process.settings import Settings
 from sparse8_service.server import Server
@@ -55,7 +55,7 @@ class _Worker(Server):
 
 
 async def _tell_failure(end: socket.socket, error: Sparse8Error) -> None:
-    await (await Channel.over(end, {})).ask("failed", str(error))
+    await (await Channel.over(end, {})).ask("failed", error.template)
 
 
 def _main() -> None:

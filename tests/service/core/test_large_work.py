@@ -11,14 +11,14 @@ import pytest
 from sparse8 import formats
 from sparse8.errors import TensorError
 from sparse8.runtime import Model, SparseLinear
-from sparse8_service.core import transfers
-from sparse8_service.core.inference import Question
+from sparse8_service.core.inference.runner import Question
+from sparse8_service.core.management import converter
 from sparse8_service.errors import RequestError
 from sparse8_service.process.child import run_in_child
 from tests.layers import PAIRS, assert_same, random_input, random_state
 from tests.runtime.network.graphs import encoder
 from tests.service.calls import file_of, marked
-from tests.service.core.calls import infer, upload, upload_file
+from tests.service.core.operations import infer, upload, upload_file
 
 
 @pytest.mark.parametrize(
@@ -55,10 +55,11 @@ def test_a_call_takes_no_more_than_it_claims(with_service, dtype, parameters):
 
     async def story(service):
         await upload(service, "m", state)
-        resident = await service.model_to_call("m", None, service.admit())
-        with service.admit() as claim:
+        context = service.begin()
+        resident = await service.model_to_call("m", None, context)
+        with context.claim as claim:
             tracemalloc.start()
-            answer = await service.infer(resident, Question({"input": x}, parameters), claim)
+            answer = await service.infer(resident, Question({"input": x}, parameters), context)
             _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()
             assert peak <= claim.held + 2**20
@@ -99,7 +100,7 @@ def test_a_layers_own_dynamic_default_holds_alone_and_merged(with_service):
 def test_a_download_claims_what_it_holds(with_service):
     async def story(service):
         await upload(service, "m", random_state(1024, 1024, sparsity=0.99))
-        async with service.download("m", None, "qcir") as (data, claim):
+        async with service.download("m", None, "qcir") as (data, _, claim):
             assert claim.held == len(data) > 1024 * 1024
 
     with_service(story)
@@ -108,13 +109,13 @@ def test_a_download_claims_what_it_holds(with_service):
 def test_brackets_among_the_weights_are_not_taken_for_json():
     state = marked(1, channels=50_000)
     state["weight_values"][:] = ord("[")
-    assert transfers.reads_quickly(file_of(state), "safetensors")
-    assert not transfers.reads_quickly(b"[" + b"[]," * 60_000, "json")
+    assert converter.reads_quickly(file_of(state), "safetensors")
+    assert not converter.reads_quickly(b"[" + b"[]," * 60_000, "json")
 
 
 def test_a_network_that_crashes_its_trial_is_refused(with_service, monkeypatch):
     def crashing(job, *arguments, **limits):
-        if job is transfers.try_network:
+        if job is converter.try_network:
             return run_in_child(signal.raise_signal, 9, **limits)
         return run_in_child(job, *arguments, **limits)
 
@@ -123,5 +124,5 @@ def test_a_network_that_crashes_its_trial_is_refused(with_service, monkeypatch):
             await upload_file(service, "m", formats.write(encoder(), "safetensors"))
         assert await service.index() == []
 
-    monkeypatch.setattr(transfers, "run_in_child", crashing)
+    monkeypatch.setattr(converter, "run_in_child", crashing)
     with_service(story)

@@ -10,7 +10,7 @@ from sparse8_service.errors import RequestError, UnknownModelError
 from sparse8_service.registry.registry import Registry
 from tests.layers import PAIRS, assert_same, random_input, random_state
 from tests.service.calls import marked
-from tests.service.core.calls import infer, upload
+from tests.service.core.operations import infer, upload
 
 
 def test_named_arrays_go_in_and_come_out(with_service):
@@ -18,7 +18,7 @@ def test_named_arrays_go_in_and_come_out(with_service):
         state, x = random_state(6, 8), random_input(3, 8)
         await upload(service, "m", state)
         answer = await infer(service, {"input": x}, PAIRS)
-        assert (answer.name, answer.version, answer.pairs["output"][1]) == ("m", 1, 131)
+        assert (answer.name, answer.version, answer.qparams["output"][1]) == ("m", 1, 131)
         assert_same(answer.outputs["output"], SparseLinear(state)(x, **PAIRS))
 
     with_service(story)

@@ -6,8 +6,8 @@ import grpc
 import numpy as np
 import pytest
 
-from sparse8_service.core.signature import DATATYPE_OF, DTYPES
 from sparse8_service.grpc.messages import SERVICE, message_class
+from sparse8_service.registry.signature import DATATYPE_OF, DTYPES
 
 FIELDS = {
     "BOOL": "bool_contents",

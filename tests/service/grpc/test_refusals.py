@@ -29,7 +29,7 @@ TENSOR = {"name": "input", "datatype": "UINT8", "shape": [1, 8]}
         {"inputs": []},
         {"inputs": [TENSOR, TENSOR]},
         {"inputs": [TENSOR | {"name": "other"}]},
-        {"inputs": [TENSOR | {"datatype": "BYTES"}]},
+        {"inputs": [TENSOR | {"datatype": "BF16"}]},
         {"inputs": [TENSOR | {"shape": [8, 1]}]},
         {"inputs": [TENSOR | {"shape": [-1, 8]}]},
         {"inputs": [TENSOR | {"shape": [0, 2**31, 2**31]}]},

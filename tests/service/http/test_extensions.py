@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from sparse8_service.core.classification import classified
+from sparse8_service.core.inference.classification import classified
 from tests.layers import random_input, random_state
 from tests.service.calls import (
     ask,

@@ -9,7 +9,7 @@ import httpx
 import numpy as np
 import pytest
 
-from sparse8_service.http import refusals
+from sparse8_service.http import refused_bodies
 from tests.layers import PAIRS, random_input, random_state
 from tests.servers import eventually, running_server, with_patch
 from tests.service.calls import connect, infer, mark_of, marked, metric, request_of, upload
@@ -18,8 +18,8 @@ from tests.service.core.holding import new_hold
 # The server's clock stands still, at the number of bytes in a file.
 CLOCK = """
 import os
-from sparse8_service.core import budget
-budget.monotonic = lambda: os.path.getsize({!r})
+from sparse8_service.core import memory_budget
+memory_budget.monotonic = lambda: os.path.getsize({!r})
 """
 
 
@@ -133,9 +133,9 @@ def test_the_headers_decide_and_count_the_answer_too(own, begin):
 
 
 def test_refused_bodies_wait_longer_the_more_there_are(monkeypatch):
-    monkeypatch.setattr(refusals, "monotonic", lambda: now)
-    pacing, now = refusals.Refusals(), 100
-    pauses = [pacing.pause_for(refusals.BACKLOG_BYTES) for _ in range(4)]
+    monkeypatch.setattr(refused_bodies, "monotonic", lambda: now)
+    pacing, now = refused_bodies.RefusedBodies(), 100
+    pauses = [pacing.pause_for(refused_bodies.BACKLOG_BYTES) for _ in range(4)]
     assert pauses == [0, 2.25, 3.375, 3.9375]
     now += 5
     assert pacing.pause_for(1) == 0
@@ -156,5 +156,5 @@ def test_work_whose_client_has_left_is_dropped(begin):
                 begin(server, "slow", request).close()
             eventually(lambda: metric(http, "sparse8_errors_total") == 10)
         assert running.recv(12) == b"HTTP/1.1 200"
-        assert metric(http, "sparse8_compute_seconds_count") == 1
+        assert metric(http, "sparse8_call_rows_sum") == 2048
         assert metric(http, "sparse8_errors_total", code="abandoned") >= 1

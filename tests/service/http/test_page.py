@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from sparse8_service.core.results import TensorMetadata
-from sparse8_service.http.page.commands import curl_command
+from sparse8_service.http.page.curl_example import curl_command
 from sparse8_service.http.page.routes import MODELS_A_PAGE
+from sparse8_service.registry.signature import TensorMetadata
 from tests.layers import PAIRS, random_state
 from tests.service.calls import file_of, marked, upload
 

@@ -7,6 +7,7 @@ import pytest
 
 from sparse8_service.errors import StoreError
 from sparse8_service.process.executors import Executors
+from sparse8_service.process.settings import Settings
 from sparse8_service.registry import leases
 from sparse8_service.registry.registry import Registry
 from sparse8_service.registry.store.directory import Directory
@@ -45,7 +46,7 @@ def after_a_swap(files, story, max_memory=2**20):
 
     async def run():
         executors = Executors(max_uploads=1)
-        registry = Registry(Store(files), max_memory, executors)
+        registry = Registry(Store(files), Settings(max_memory=max_memory), executors)
         await registry.publish("m", file_of(marked(1)))
         Store(files).publish("m", file_of(marked(2)))
         try:

@@ -8,6 +8,7 @@ import pytest
 
 from sparse8_service.errors import DamagedModelError, StoreError
 from sparse8_service.process.executors import Executors
+from sparse8_service.process.settings import Settings
 from sparse8_service.registry import leases
 from sparse8_service.registry.registry import Registry
 from sparse8_service.registry.residency import Residency, Resident
@@ -87,7 +88,7 @@ def test_a_lost_store_is_asked_little_and_every_name_recovers_with_it(with_names
 def test_deleted_models_leave_nothing_behind(tmp_path):
     async def story():
         executors, store = Executors(max_uploads=1), Store(Directory(tmp_path))
-        registry = Registry(store, MiB, executors)
+        registry = Registry(store, Settings(max_memory=MiB), executors)
         await registry.publish("served", file_of(marked(1)))
         await registry.get("served", None)
         store.publish("damaged", b"not a model")
@@ -105,8 +106,7 @@ def test_deleted_models_leave_nothing_behind(tmp_path):
 
 
 def resident(name, nbytes):
-    layer = SimpleNamespace(in_features=1, out_features=1)
-    return Resident(name, 1, SimpleNamespace(nbytes=nbytes), [layer])
+    return Resident(name, 1, SimpleNamespace(nbytes=nbytes), file_bytes=0)
 
 
 async def most_loads_at_once(residency, count, file_bytes):

@@ -1,11 +1,15 @@
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
-from sparse8_service.core.changes import changes_between
-from sparse8_service.core.results import TensorMetadata
-from sparse8_service.core.signature import Interface
+from sparse8 import formats
+from sparse8.spec import ChainState, LayerState, Metadata
+from sparse8_service.core.management.rollout import changes_between, silent_changes
+from sparse8_service.registry.signature import Signature, TensorMetadata, signature_of
+from tests.layers import PAIRS, random_state
+from tests.runtime.network.graphs import state_of
 from tests.service.calls import assert_refused, file_of, mark_of, marked, upload, versions
 
 
@@ -20,7 +24,9 @@ def store(server, name, *files):
 def test_a_roll_back_is_a_new_version_and_its_retry_is_not(http, server, name):
     store(server, name, file_of(marked(1)), file_of(marked(2, channels=3)))
     path = f"/v2/models/{name}/versions/1/promote?to={name}"
-    first = http.post(path)
+    assert_refused(http.post(path), 409, "would_break_callers", "FP32 [-1, 3]", "force")
+    assert versions(http, name) == [1, 2]
+    first = http.post(f"{path}&force=true")
     assert (first.status_code, first.json()["version"], mark_of(http, name)) == (201, "3", 1)
     change = "the output 'output' was FP32 [-1, 3], and is now FP32 [-1, 1]"
     assert first.json()["changes"] == [change]
@@ -38,6 +44,64 @@ def test_a_refused_promotion_changes_nothing(http, server, name):
     assert_refused(http.post(f"{model}/promote?to=../x"), 400, "invalid_request", "'../x'")
     assert_refused(http.post(f"{model}/promote?to=a&version=1"), 400, "invalid_request")
     assert versions(http, name) == [1, 2]
+
+
+def put(http, name, layer, query="", **metadata):
+    state = ChainState([LayerState.parse(layer)], Metadata(**metadata))
+    content = formats.write(state, "safetensors")
+    return http.put(f"/v2/models/{name}?format=safetensors{query}", content=content)
+
+
+def test_an_upload_that_would_read_a_request_as_other_numbers_needs_force(http, name):
+    scaled = marked(1) | {"input_scale": 0.5, "input_zero_point": 3}
+    names = {"columns": tuple("abcd"), "labels": ("spam",)}
+    put(http, name, scaled, **names).raise_for_status()
+    for layer, changed, word in [
+        (scaled | {"input_scale": 0.25}, {}, "0.25"),
+        (scaled, {"columns": tuple("abdc")}, "column 2"),
+        (scaled, {"labels": ("ham",)}, "'ham'"),
+    ]:
+        assert_refused(put(http, name, layer, **names | changed), 409, "would_break_callers", word)
+    assert_refused(put(http, name, scaled, "&force=please"), 400, "invalid_request", "force")
+    assert versions(http, name) == [1]
+    forced = put(http, name, scaled | {"input_scale": 0.25}, "&force=true", **names)
+    assert (forced.status_code, len(forced.json()["changes"])) == (201, 1)
+
+
+def test_an_upload_whose_old_callers_get_an_error_needs_no_force(http, server, name):
+    store(server, name, file_of(random_state(2, 8, **PAIRS)))
+    assert put(http, name, random_state(2, 12, **PAIRS | {"input_scale": 0.5})).status_code == 201
+
+
+def test_a_networks_stored_input_scale_counts():
+    def signature(scale):
+        text = """g (uint8[n, 24] x) => (float[n, 24] y) {
+            real = DequantizeLinear(x, scale)
+            y = LAYER a (real)
+        }"""
+        return signature_of(state_of(text, {"scale": scale}))
+
+    assert silent_changes(signature(0.5), signature(0.5)) == []
+    assert silent_changes(signature(0.5), signature(0.25)) == [
+        "the input's scale and zero point were 0.5 and 0, and are now 0.25 and 0"
+    ]
+
+
+def test_the_card_and_the_names_survive_upload_promotion_and_download(http, name):
+    card = {"source": "<b>tiny</b>", "warnings": ["it was judged on 3 samples"]}
+    names = {"columns": ["a", "b", "c", "<d>"], "labels": ["ham", "spam"]}
+    uploaded = put(http, f"{name}.staging", marked(1, 2), card=card, sparsity=0.25, **names).json()
+    promoted = http.post(f"/v2/models/{name}.staging/promote?to={name}").json()
+    assert uploaded["warnings"] == promoted["warnings"] == card["warnings"]
+    stored = http.get(f"/v2/models/{name}/weights?format=safetensors")
+    expected = names | {"card": card, "sparsity": 0.25, "bytes": len(stored.content)}
+    for answer in uploaded, promoted, http.get(f"/v2/models/{name}").json():
+        assert expected.items() <= answer.items()
+    assert stored.headers["content-disposition"] == f'attachment; filename="{name}-1.safetensors"'
+    for format in "safetensors", "json":
+        file = http.get(f"/v2/models/{name}/weights?format={format}").content
+        metadata = formats.read(file, format).metadata
+        assert (metadata.card, metadata.labels) == (card, ("ham", "spam"))
 
 
 def test_an_upload_replaces_a_damaged_version(http, server, name):
@@ -71,13 +135,18 @@ def tensors(*names):
             {"inputs": tensors("a", "c")},
             ["the input 'b' is gone", "the input 'c' is new: FP32 [-1]"],
         ),
+        ({"columns": ("v", "u")}, ["column 0 was 'u', and is now 'v'"]),
+        ({"columns": None, "labels": None}, []),
+        ({"labels": ("no", "yes", "maybe")}, ["there were 2 labels, and are now 3"]),
         ({"outputs": tensors("z", "y")}, ["the outputs now come in the order 'z', 'y'"]),
         (
-            {"input_qparams": (0.5, 4)},
-            ["the input's scale and zero point were 0.5 and 3, and are now 0.5 and 4"],
+            {"input_qparams": {"a": (0.5, 4)}},
+            ["the input 'a''s scale and zero point were 0.5 and 3, and are now 0.5 and 4"],
         ),
     ],
 )
 def test_what_counts_as_a_change(new, changes):
-    old = Interface(tensors("a", "b"), tensors("y", "z"), (0.5, 3))
-    assert changes_between(old, old._replace(**new)) == changes
+    old = Signature(
+        tensors("a", "b"), tensors("y", "z"), {"a": (0.5, 3)}, ("u", "v"), ("no", "yes")
+    )
+    assert changes_between(old, replace(old, **new)) == changes

@@ -12,15 +12,15 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sparse8.errors import Sparse8Error, shown
-from sparse8_service.core.portraits import Portrait
+from sparse8_service.core.management.previews import Preview
+from sparse8_service.core.monitoring.counters import ModelCounters, Report
 from sparse8_service.core.service import Service
-from sparse8_service.core.tallies import Report, Tally
 from sparse8_service.errors import UnknownModelError
 from sparse8_service.http.body import read_body
 from sparse8_service.http.dependencies import Running
-from sparse8_service.http.page import signing_in
-from sparse8_service.http.page.commands import curl_command
-from sparse8_service.http.page.pictures import picture
+from sparse8_service.http.page import sign_in
+from sparse8_service.http.page.curl_example import curl_command
+from sparse8_service.http.page.density_png import picture
 from sparse8_service.http.statuses import error_response
 from sparse8_service.registry.summaries import StoredVersion
 
@@ -56,14 +56,14 @@ class _Section:
     versions: list[StoredVersion]
     #: The version that is drawn.
     shown: StoredVersion
-    portrait: Portrait | None = None
+    preview: Preview | None = None
     command: str = ""
     problem: str = ""
 
 
 @router.get("/")
 async def page(service: Running, request: Request) -> Response:
-    if not signing_in.may_look(request, service.settings):
+    if not sign_in.may_look(request, service.settings):
         return await _sign_in_form(wrong=False)
     query = request.query_params
     try:
@@ -90,21 +90,21 @@ async def page(service: Running, request: Request) -> Response:
     )
 
 
-@router.post("/")
-async def sign_in(service: Running, request: Request) -> Response:
+@router.post("/", name="sign_in")
+async def submit_form(service: Running, request: Request) -> Response:
     headers = dict(request.scope["headers"])
     length = headers.get(b"content-length")
     if length is None or int(length) > _FORM_BYTES or b"content-encoding" in headers:
         return await _sign_in_form(wrong=True)
-    with service.admit() as claim:
-        body = await read_body(headers, request.receive, claim, service.settings, ())
+    claim = request.scope["context"].claim
+    body = await read_body(headers, request.receive, claim, service.settings, ())
     key = parse_qs(body.decode("latin-1")).get("key", [""])[0].strip()
     headers[b"authorization"] = b"Bearer " + key.encode()
-    if not signing_in.is_allowed(headers, service.settings):
+    if not sign_in.is_allowed(headers, service.settings):
         return await _sign_in_form(wrong=True)
     response = RedirectResponse(f"./?{request.url.query}".removesuffix("?"), 303)
-    token, secure = signing_in.token_of(key), _scheme(request) == "https"
-    response.set_cookie(signing_in.COOKIE, token, secure=secure, httponly=True, samesite="lax")
+    token, secure = sign_in.token_of(key), _scheme(request) == "https"
+    response.set_cookie(sign_in.COOKIE, token, secure=secure, httponly=True, samesite="lax")
     return response
 
 
@@ -126,25 +126,25 @@ async def _section(
     service: Service, request: Request, versions: list[StoredVersion], entry: StoredVersion
 ) -> _Section:
     try:
-        portrait = await service.portraits.of(entry.name, int(entry.version))
+        preview = await service.previews.of(entry.name, int(entry.version))
     except Sparse8Error as error:
         return _Section(versions, entry, problem=str(error))
     root = f"{_scheme(request)}://{request.url.netloc}{request.scope.get('root_path', '')}"
     version = "" if entry.default else f"/versions/{entry.version}"
     url = f"{root}/v2/models/{entry.name}{version}/infer"
     needs_key = bool(service.settings.api_key or service.settings.infer_key)
-    command = curl_command(url, portrait.interface.inputs, needs_key)
-    return _Section(versions, entry, portrait, command)
+    command = curl_command(url, preview.signature.inputs, needs_key)
+    return _Section(versions, entry, preview, command)
 
 
 def _scheme(request: Request) -> str:
     return "https" if request.headers.get("x-forwarded-proto") == "https" else request.url.scheme
 
 
-def _usage(report: Report, entry: StoredVersion) -> tuple[int, Tally]:
+def _usage(report: Report, entry: StoredVersion) -> tuple[int, ModelCounters]:
     """A version's bytes in memory, and its counts."""
     key = entry.name, int(entry.version)
-    return report.model_bytes[key], report.counts.tallies.get(key) or Tally()
+    return report.model_bytes[key], report.counts.versions.get(key) or ModelCounters()
 
 
 async def _render(template: str, status: int, **values: Any) -> Response:

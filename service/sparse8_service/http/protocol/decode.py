@@ -11,12 +11,12 @@ from pydantic import TypeAdapter, ValidationError
 from sparse8.errors import FormatError, ParameterError, TensorError, shown
 from sparse8.formats import json
 from sparse8.spec import PARAMETERS, Array, values
-from sparse8_service.core.budget import JSON_GROWTH
-from sparse8_service.core.results import TensorMetadata
-from sparse8_service.core.signature import DTYPES
+from sparse8_service.core.memory_budget import JSON_GROWTH
 from sparse8_service.errors import RequestError
+from sparse8_service.http.protocol import strings
 from sparse8_service.http.protocol.json_data import from_json, may_hold_booleans
 from sparse8_service.http.protocol.messages import InferenceRequest, Input, explain
+from sparse8_service.registry.signature import DTYPES, TensorMetadata
 
 Body = bytes | memoryview
 _ERRORS_UNDER: dict[object, values.Raises] = {
@@ -64,7 +64,9 @@ def decode(body: Body, json_length: int, max_json_depth: int) -> tuple[Envelope,
         )
     inputs = {}
     for name, dtype, shape, array, offset, size in tensors:
-        if array is None:
+        if array is None and dtype == strings.BYTES:
+            array = strings.from_raw(memoryview(body)[json_length + offset :][:size], name, shape)
+        elif array is None:
             array = from_binary(body, json_length + offset, size, dtype, name).reshape(shape)
         inputs[name] = array
     return envelope, inputs
@@ -167,8 +169,9 @@ def _tensor(given: Input, field: str, offset: int, wary: bool) -> _Tensor:
         return _Tensor(name, dtype, shape, array, 0, 0)
     if data is not None:
         raise TensorError(f"{field} has both data and a binary tensor; it must have one of them")
-    needed = math.prod(shape) * dtype.itemsize
-    if values.integer(size, "binary_data_size", 0, 2**62, TensorError) != needed:
+    size = values.integer(size, "binary_data_size", 0, 2**62, TensorError)
+    needed = size if dtype == strings.BYTES else math.prod(shape) * dtype.itemsize
+    if size != needed:
         raise TensorError(
             f"{field}.parameters.binary_data_size is {shown(size)}; "
             f"it must be {needed} for {dtype.name} of shape {shape}"

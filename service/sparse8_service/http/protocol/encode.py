@@ -7,11 +7,11 @@ import orjson
 
 from sparse8.errors import TensorError, shown
 from sparse8.spec import Array
-from sparse8_service.core.classification import raw_bytes
+from sparse8_service.core.inference.classification import raw_bytes
 from sparse8_service.core.results import Answer
-from sparse8_service.core.signature import DATATYPE_OF
 from sparse8_service.http.protocol.decode import Envelope
 from sparse8_service.http.protocol.messages import InferenceResponse, Output, OutputParameters
+from sparse8_service.registry.signature import DATATYPE_OF
 
 Piece = bytes | memoryview
 Pieces = list[Piece]
@@ -27,8 +27,10 @@ def encode(answer: Answer, envelope: Envelope) -> tuple[Iterable[Piece], Pieces]
     outputs: list[Output] = []
     tail: Pieces = []
     for name, y in answer.outputs.items():
-        pair = answer.pairs.get(name)
-        parameters: OutputParameters = {"scale": pair[0], "zero_point": pair[1]} if pair else {}
+        qparams = answer.qparams.get(name)
+        parameters: OutputParameters = {}
+        if qparams:
+            parameters["scale"], parameters["zero_point"] = qparams
         output: Output = {"name": name, "datatype": DATATYPE_OF[y.dtype], "shape": list(y.shape)}
         if envelope.outputs.get(name, envelope.binary_output):
             tail.append(raw := raw_bytes(y))

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparse8.errors import TensorError, shown
 from sparse8.spec import Array, values
+from sparse8_service.http.protocol import strings
 
 # NumPy's own letters for 64-bit integers depend on the system.
 _STRUCT_LETTERS = {np.dtype("<i8"): "q", np.dtype("<u8"): "Q"}
@@ -23,13 +24,17 @@ def may_hold_booleans(text: bytes) -> bool:
 def from_json(data: Any, field: str, dtype: np.dtype[Any], shape: list[int], wary: bool) -> Array:
     """Packing refuses whatever doesn't fit, except booleans; `wary` looks for those too."""
     if not isinstance(data, list):
-        raise TensorError(f"{field} is {shown(data)}; it must be a list of numbers")
+        items = "strings" if dtype == strings.BYTES else "numbers"
+        raise TensorError(f"{field} is {shown(data)}; it must be a list of {items}")
     if data and isinstance(data[0], list):
         data = _flattened(data, field, shape)
     if len(data) != math.prod(shape):
         raise TensorError(
             f"{field} has {len(data)} values; it must have {math.prod(shape)} for shape {shape}"
         )
+    if dtype == strings.BYTES:
+        _require_types(data, field, {str}, "a string")
+        return strings.from_list(data, field, shape)
     if dtype.kind == "b":
         _require_types(data, field, {bool}, "true or false")
         return np.array(data, dtype)

@@ -19,7 +19,7 @@ from typing_extensions import TypedDict
 
 from sparse8.errors import shown
 from sparse8.spec import PARAMETERS
-from sparse8_service.core.signature import DATATYPE_OF, DTYPES
+from sparse8_service.registry.signature import DTYPES
 
 _MAX_TENSORS = 1024
 _closed = with_config(ConfigDict(extra="forbid"))
@@ -28,18 +28,17 @@ ZeroPoint = SkipValidation[Annotated[int, Field(ge=-128, le=255)]]
 Count = Annotated[int, Field(ge=0)]
 if TYPE_CHECKING:
     Datatype = str
-    OutputDatatype = str
 else:
     Datatype = Literal[tuple(DTYPES)]
-    OutputDatatype = Literal[tuple(DATATYPE_OF.values())]
 Flag = SkipValidation[bool]
 Ignored = Annotated[Any, Field(description="Accepted for the protocol's sake; it has no effect.")]
+_ITEM_TYPES = "number", "boolean", "string", "array"
 Data = Annotated[
     Any,
     WithJsonSchema(
         {
             "type": "array",
-            "items": {"anyOf": [{"type": "number"}, {"type": "boolean"}, {"type": "array"}]},
+            "items": {"anyOf": [{"type": each} for each in _ITEM_TYPES]},
             "description": "Row-major, flat or nested. Absent for a binary tensor.",
         }
     ),
@@ -82,7 +81,10 @@ class InputParameters(TypedDict, total=False):
 
 @_closed
 class Input(TypedDict):
-    """A chain takes one, named `input`, as UINT8, INT8 or floats. A network has its own."""
+    """A chain takes one, named `input`, as UINT8, INT8 or floats. A network has its own.
+
+    A text model also takes `text` and `text_pair`, as BYTES.
+    """
 
     name: str
     datatype: Datatype
@@ -124,10 +126,10 @@ class OutputParameters(TypedDict, total=False):
 
 class Output(TypedDict):
     name: str
-    datatype: OutputDatatype
+    datatype: Datatype
     shape: list[int]
     parameters: NotRequired[OutputParameters]
-    data: NotRequired[Data | list[str]]
+    data: NotRequired[Data]
 
 
 class InferenceResponse(TypedDict):

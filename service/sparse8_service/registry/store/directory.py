@@ -4,19 +4,22 @@ import logging
 import os
 import platform
 import re
+import sys
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from sparse8.errors import shown
+from sparse8.errors import option, shown
 from sparse8_service.errors import RequestError, StoreError
 from sparse8_service.process.logs import log
 from sparse8_service.registry.store.versions import Details
 
-# Another replica may be writing a younger draft.
+# Another replica may be writing a younger draft, unless that is one which its writer locks.
 ABANDONED_AFTER_SECONDS = 3600
+_LOCKED = ".locked"
 WINDOWS = platform.system() == "Windows"
 # Windows takes these for devices, and drops a final dot, which would make "a." the model "a".
 _RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com[0-9]|lpt[0-9])(\..*)?|.*\.")
@@ -32,7 +35,7 @@ class Directory:
         except OSError as error:
             if not root.is_dir():
                 raise StoreError(
-                    f"--store is {shown(str(root))}, which cannot be made a directory: "
+                    f"{option('store')} is {shown(str(root))}, which cannot be made a directory: "
                     f"{error.strerror}"
                 ) from error
             log(logging.WARNING, "store is not writable", store=root, error=error.strerror)
@@ -70,18 +73,20 @@ class Directory:
         return False
 
     def create(self, key: str, data: bytes) -> bool:
-        path, draft = self._models / key, self._drafts / uuid.uuid4().hex
+        path, draft = self._models / key, self._drafts / f"{uuid.uuid4().hex}{_LOCKED}"
         if _is_reserved(folder := key.partition("/")[0]):
             raise RequestError(f"Windows allows no folder named {shown(folder)}; use another name")
         with _failing("written"):
             self._drafts.mkdir(exist_ok=True)
+            self._sweep_drafts()
             try:
                 with draft.open("xb") as file:
+                    _try_lock(file)
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
-                path.parent.mkdir(exist_ok=True)
-                created = _link(draft, path)
+                    path.parent.mkdir(exist_ok=True)
+                    created = _link(draft, path)
             finally:
                 _unlink(draft)
             self._sync_folders(path)
@@ -110,10 +115,35 @@ class Directory:
         _sync(self._models)
 
     def _sweep_drafts(self) -> None:
-        for draft in self._drafts.glob("[0-9a-f]" * 32):
-            with suppress(FileNotFoundError):
-                if time.time() - draft.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+        """Remove what killed writers have left."""
+        for draft in self._drafts.glob("[0-9a-f]" * 32 + "*"):
+            with suppress(FileNotFoundError, PermissionError):
+                if _is_abandoned(draft):
                     draft.unlink()
+
+
+def _is_abandoned(draft: Path) -> bool:
+    status = draft.stat()
+    if time.time() - status.st_mtime > ABANDONED_AFTER_SECONDS:
+        return True
+    # A writer locks its draft before the first byte, and the lock ends with its process.
+    if draft.suffix != _LOCKED or not status.st_size:
+        return False
+    with draft.open("r+b") as file:
+        return _try_lock(file)
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    """False if another holds the lock, or if the file system has none."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from datetime import timedelta
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
 
-from sparse8.errors import shown
+from sparse8.errors import option, shown
 from sparse8_service.errors import StoreError
 from sparse8_service.registry.store.versions import Details
 
@@ -28,7 +28,7 @@ class Bucket:
             self._listings = _connect(models, LISTING_SECONDS)
             self._transfers = _connect(models, TRANSFER_SECONDS)
         except (BaseError, ValueError) as error:
-            raise StoreError(f"--store is {shown(url)}: {_cause(error)}") from error
+            raise StoreError(f"{option('store')} is {shown(url)}: {_cause(error)}") from error
 
     def keys(self, folder: str | None) -> list[str]:
         with _failing("read"):

@@ -1,0 +1,1 @@
+"""From a request's arrays to its answer: checks, admission, batching and running."""

@@ -1,0 +1,1 @@
+"""What uploads, promotions and downloads need beside the registry."""
