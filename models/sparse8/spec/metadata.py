@@ -27,6 +27,10 @@ class Metadata(BaseModel):
     sparsity: float | None = Field(None, ge=0, le=1)
     #: The rank of a chain's input in the model that it came from, if not 2. ONNX must declare one.
     input_rank: int | None = Field(None, ge=1, le=32)
+    #: The input whose zeros mark padding. If set, each sample runs alone, without its padding.
+    padding_mask: str | None = None
+    #: Whether attention multiplies in 8 bits. It takes effect only with a padding mask.
+    int8_attention: bool | None = None
     #: The tokenizer and the other settings of a model that takes text.
     text: TextSettings | None = None
 
