@@ -23,7 +23,9 @@ URL = os.environ.get("SPARSE8_URL", "http://127.0.0.1:8000")
 
 def compress(mlp, samples, sparsity, folder):
     """Save the float weights, and run `sparse8 compress` on them."""
-    tensors, flags = {}, ["--activation", "relu", "--sparsity", str(sparsity)]
+    tensors, flags = {}, ["--activation", "relu", "--task", "classify"]
+    if sparsity:
+        flags += ["--sparsity", str(sparsity)]
     for index, (weight, bias) in enumerate(zip(mlp.coefs_, mlp.intercepts_, strict=True), 1):
         # scikit-learn stores weights [in, out]; compress tells that from the biases.
         tensors |= {f"fc{index}.weight": weight, f"fc{index}.bias": bias}
@@ -50,7 +52,7 @@ def microseconds(logits, x):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sparsity", type=float, default=0.8)
+    parser.add_argument("--sparsity", type=float, default=0.8, help="0 only quantizes")
     parser.add_argument("--seed", type=int, default=0, help="of the split and the training")
     parser.add_argument("--no-calibration", action="store_true", help="prune by magnitude")
     options = parser.parse_args()

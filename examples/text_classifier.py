@@ -13,7 +13,7 @@ import sparse8.torch
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("texts", type=Path)
 parser.add_argument("--model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-parser.add_argument("--sparsity", type=float, default=0.7)
+parser.add_argument("--min-agreement", type=float, default=0.97)
 parser.add_argument("--recover", type=float, default=0, help="minutes")
 options = parser.parse_args()
 
@@ -30,7 +30,9 @@ samples = [
     for start in range(0, len(texts), 8)
 ]
 
-fast = sparse8.torch.compress(model, samples, options.sparsity, options.recover)
+fast = sparse8.torch.compress(
+    model, samples, recover=options.recover, min_agreement=options.min_agreement
+)
 sparse8.torch.export(fast, samples[0], "classifier.safetensors")
 
 ours, theirs = (

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from sparse8_cli.commands import bench, compress, convert, inspect, manage
+from sparse8_cli.commands import bench, compare, compress, convert, inspect, manage
 from sparse8_cli.terminal import printable, warn
 
 Command = Callable[..., object]
@@ -63,6 +63,7 @@ def _add_deferred(name: str, summary: str) -> None:
 
 app = _new_app()
 app.command()(_reporting(compress.compress))
+app.command()(_reporting(compare.compare))
 app.command()(_reporting(inspect.inspect))
 app.command()(_reporting(convert.convert))
 app.command()(_reporting(bench.bench))

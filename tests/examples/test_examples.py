@@ -16,9 +16,8 @@ def test_curl(server):
 
 def test_the_served_digits_classifier_is_within_one_and_a_half_points(server):
     lines = run_example("digits.py", server)
-    percents = [float(found[1]) for line in lines if (found := re.search(r"([\d.]+)%", line))]
-    *sparsities, in_float, in_library, served = percents
-    assert sparsities == pytest.approx([80] * 3, abs=0.1)
+    in_float, in_library, served = (float(re.search(r"([\d.]+)%", x)[1]) for x in lines[-3:])
+    assert "80.0% sparse" in lines[0]
     assert in_float > 95
     assert served == in_library >= in_float - 1.5
 

@@ -30,7 +30,7 @@ def texts(count, seed=0):
 
 @pytest.fixture(autouse=True)
 def lines(cli, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("sparse8.compression.evaluate.judging.SECONDS_A_RACE", 0.01)
+    monkeypatch.setattr("sparse8.compression.evaluate.baselines.SECONDS_A_TIMING", 0.01)
     Path("lines.txt").write_text("\n".join([*texts(150), "very " * 100]))
     with torch.no_grad():
         yield
@@ -70,7 +70,7 @@ def answers(inputs):
 )
 def test_classifiers_and_taggers(compress, architecture, settings, sparsity):
     model, tokenizer = saved(architecture, **settings)
-    assert compress(sparsity).json["outputs"]["logits"]["same_label"] > 0.8
+    assert compress(sparsity).json["agreement"] > 0.8
     inputs = tokenizer(texts(30, seed=1), padding=True, return_tensors="pt")
     assert relative(answers(inputs)["logits"], model(**inputs).logits.numpy()) < 0.05 + sparsity
 
@@ -80,7 +80,9 @@ def test_a_cross_encoder_takes_pairs(compress):
     Path("lines.txt").write_text(
         "\n".join(map("\t".join, zip(texts(100), texts(100, 2), strict=True)))
     )
-    assert compress().json["outputs"]["logits"]["rank_correlation"] > 0.95
+    report = compress().json
+    assert (report["measure"], report["among"]) == ("same_top_documents", 100)
+    assert report["agreement"] > 0.9
     inputs = tokenizer(texts(9, 3), texts(9, 4), padding=True, return_tensors="pt")
     assert relative(answers(inputs)["logits"], model(**inputs).logits.numpy()) < 0.05
 
@@ -108,7 +110,7 @@ def test_a_sentence_transformer_keeps_its_pooling(compress, settings, pool):
     add_modules(("Pooling", settings), ("Dense", dense), ("Normalize", {}))
     weight = torch.randn(24, 32) / 6
     save_file({"linear.weight": weight}, "m/Dense/model.safetensors")
-    assert compress().json["outputs"]["sentence_embedding"]["cosine"] > 0.99
+    assert compress().json["agreement"] > 0.9
     new = texts(6, seed=1)
     found = answers(tokenizer(new, padding=True, return_tensors="pt"))["sentence_embedding"]
     for text, vector in zip(new, found, strict=True):
@@ -132,7 +134,7 @@ def test_a_repositorys_code_never_runs(compress):
         ("BertForMaskedLM", lambda: None, "'BertForMaskedLM' is not supported"),
         ("BertModel", lambda: add_modules(("LSTM", {})), "models.LSTM' is not supported"),
         ("BertModel", lambda: add_modules(("Pooling", {"pooling_mode": "odd"})), "pooling 'odd'"),
-        ("BertModel", lambda: Path("lines.txt").write_text("good\n" * 99), "1 distinct texts"),
+        ("BertModel", lambda: Path("lines.txt").write_text("good\n" * 99), "1 distinct samples"),
         ("BertModel", lambda: [x.unlink() for x in Path("m").glob("tokenizer*")], "tokenizer"),
         ("BertModel", lambda: Path("m/model.safetensors").write_text("?"), "cannot be opened"),
     ],
@@ -166,7 +168,9 @@ def example(name, *arguments):
 
 def test_the_classifier_example():
     saved("BertForSequenceClassification")
-    same, count = map(int, re.findall(r"\d+", example("text_classifier.py", "--sparsity", "0.3")))
+    same, count = map(
+        int, re.findall(r"\d+", example("text_classifier.py", "--min-agreement", "0.9"))
+    )
     assert same >= count - 2 == 13
     assert sparse8.load("classifier.safetensors").outputs[0].name == "logits"
 

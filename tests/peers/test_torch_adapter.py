@@ -13,6 +13,7 @@ import sparse8
 import sparse8.torch
 from sparse8.errors import FormatError, ParameterError, TensorError
 from sparse8.torch import Linear, compress, convert, export
+from sparse8_cli import main
 from tests.compression.whole.models import features, relative
 
 X = torch.from_numpy(features(400))
@@ -151,8 +152,8 @@ class Towers(nn.Module):
 )
 def test_tuples_and_dicts_and_a_layer_that_runs_twice(tmp_path, form):
     model = Towers()
-    with pytest.warns(sparse8.Sparse8Warning, match="'tower'.* more than once"):
-        fast = compress(model, (form(x, x.flip(0), 2.0) for x in X.split(40)), 0.5)
+    fast = compress(model, (form(x, x.flip(0), 2.0) for x in X.split(40)), 0.5)
+    assert fast.tower.layer.sparsity == 0
     assert (type(fast.tower), type(fast.unused)) == (Linear, nn.Linear)
     export(fast, form(X[:3], X[3:6], 2.0), tmp_path / "m.safetensors")
     found = sparse8.load(tmp_path / "m.safetensors")({"left": NEW.numpy(), "right": X[:50].numpy()})
@@ -188,6 +189,87 @@ def test_code_that_branches_on_a_size(tmp_path):
         sparse8.load(tmp_path / "m.safetensors")(X.numpy())
 
 
+def test_by_default_nothing_is_pruned_and_zeros_are_kept():
+    model = mlp()
+    model[0].weight[:, :16] = 0
+    fast = compress(model, X)
+    assert [fast[at].layer.sparsity for at in (0, 2)] == [0.5, 0]
+    assert gap(fast(NEW), model(NEW)) < 0.02
+
+
+def test_repeated_samples_are_not_held_out_and_the_card_travels(tmp_path):
+    fast = compress(mlp(), [X[:200], X[:200].flip(0), X[:50]], min_agreement=0.9)
+    export(fast, NEW, tmp_path / "m.safetensors")
+    card = sparse8.load(tmp_path / "m.safetensors").card
+    assert (card["report"]["calibration_samples"], card["report"]["held_out_samples"]) == (160, 40)
+    assert card["report"]["agreement"] >= 0.9
+    assert card["report"]["sparsity"] > 0.3
+
+
+def test_a_layer_that_8_bits_harm_stays_in_float():
+    model = nn.Sequential(*mlp(), nn.ReLU(), nn.Linear(48, 16, bias=False))
+    model[0].weight[:, 1::2] = -model[0].weight[:, ::2]
+    x = 300 * torch.randn(400, 16).repeat_interleave(2, 1) + X
+    fast = compress(model, x)
+    assert [type(fast[at]) for at in (0, 2, 4)] == [nn.Linear, Linear, Linear]
+    assert gap(fast(x), model(x)) < 0.03
+
+
+def command(line):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(f"compress {line} --calibration x.npy -o out.safetensors".split())
+    return sparse8.load("out.safetensors").layers
+
+
+def assert_same_weights(one, other):
+    for name, value in one.to_state().items():
+        np.testing.assert_array_equal(other.to_state()[name], value, name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("", {}),
+        ("--sparsity 0.6", {"sparsity": 0.6}),
+        ("--min-agreement 0.9", {"min_agreement": 0.9}),
+    ],
+)
+def test_every_entry_point_gives_the_same_weights(tmp_path, monkeypatch, flags, options):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+    layer, model = nn.Linear(32, 48), mlp()
+    torch.save(layer.state_dict(), "layer.pt")
+    expected = sparse8.compress(layer.weight, layer.bias, calibration=X, **options)
+    assert_same_weights(compress(layer, X.split(50), **options).layer, expected)
+    assert_same_weights(command(f"layer.pt {flags}")[0], expected)
+
+    free = {"x": {0: "rows"}}
+    torch.onnx.export(model, (X,), "m.onnx", input_names=["x"], dynamic_axes=free, dynamo=False)
+    fast, chain = compress(model, X, **options), command(f"m.onnx {flags}")
+    for module, layer in zip(fast[::2], chain, strict=True):
+        np.testing.assert_array_equal(module.layer.to_dense(), layer.to_dense())
+
+
+def test_a_mask_that_is_true_at_padding():
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.head = mlp(), nn.Linear(48, 3)
+
+        def forward(self, x, mask):
+            real = ~mask[..., None]
+            return {"logits": self.head((self.layers(x) * real).sum(1) / real.sum(1))}
+
+    def batch(length, seed):
+        x = torch.from_numpy(features(40 * length, seed=seed)).reshape(40, length, 32)
+        mask = torch.arange(length) >= torch.randint(1, length, (40, 1))
+        return x.masked_fill(mask[..., None], 0), mask
+
+    model, new = Pooled(), batch(12, 99)
+    fast = compress(model, [batch(8 + at % 3, at) for at in range(10)], 0.6)
+    assert gap(fast(*new)["logits"], model(*new)["logits"]) < 0.05
+
+
 def test_a_poor_result_is_called_poor():
     with pytest.warns(sparse8.Sparse8Warning, match="the result is poor"):
         compress(mlp(), torch.randn(400, 32), 0.97)
@@ -204,7 +286,7 @@ def test_a_poor_result_is_called_poor():
         (lambda: compress(mlp(), [X, X.double()]), TensorError, "may differ only"),
         (lambda: compress(mlp(), [X, X[:, :8], X]), TensorError, "cannot run on a sample"),
         (lambda: compress(mlp(), [X / 0]), TensorError, "finite"),
-        (lambda: compress(mlp(), [X[:10]]), TensorError, "needs at least 32"),
+        (lambda: compress(mlp(), [X[:20]], 0.5), TensorError, "needs at least 32"),
         (lambda: compress(mlp(), [X], 80), ParameterError, "sparsity is 80"),
         (lambda: compress(mlp().bfloat16(), [X.bfloat16()]), ParameterError, r"float\(\) first"),
         (lambda: compress(nn.ReLU(), [X]), ParameterError, "no torch.nn.Linear"),

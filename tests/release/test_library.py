@@ -177,7 +177,8 @@ def test_csr_matrix():
 def test_compress():
     random = np.random.default_rng(0).standard_normal
     weight, bias, x = random((20, 32), "f4"), random(20, "f4"), random((200, 32), "f4")
-    default = sparse8.compress(weight.tolist())
+    assert sparse8.compress(weight.tolist()).sparsity == 0  # the changelog has this break
+    default = sparse8.compress(weight.tolist(), sparsity=0.8)
     assert isinstance(default, SparseLinear)
     assert (default.block, default.sparsity) == ((1, 4), pytest.approx(0.8, abs=0.01))
     assert sparse8.compress(weight, bias, 0.5, (4, 1), x).sparsity == pytest.approx(0.5, abs=0.01)

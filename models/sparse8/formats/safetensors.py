@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import orjson
 
-from sparse8.errors import FormatError, LaterFormatError, shown
+from sparse8.errors import FormatError, LaterFormatError, NotQuantizedError, shown
 from sparse8.formats import json, tensorfile
 from sparse8.formats.contents import COMPRESS_HINT, Contents
 from sparse8.formats.limits import NO_LIMITS, Limits
@@ -103,7 +103,7 @@ def _network(
 def _check_version(header: Mapping[str, Any], tensors: Mapping[str, Stored]) -> None:
     if _VERSION not in header:
         is_float = any(tensor.dtype.startswith(("F", "BF")) for tensor in tensors.values())
-        raise FormatError(
+        raise (NotQuantizedError if is_float else FormatError)(
             f"sparse8 did not write this safetensors file: its metadata lacks {_VERSION}"
             + (f". If it is a float checkpoint, {COMPRESS_HINT}" if is_float else "")
         )

@@ -108,7 +108,11 @@ class Graph(Dag[Node]):
 
     @property
     def nbytes(self) -> int:
-        protos: list[Any] = [self.header, *self.constants.tensors.values(), *(x.proto for x in self.nodes)]
+        protos: list[Any] = [
+            self.header,
+            *self.constants.tensors.values(),
+            *(x.proto for x in self.nodes),
+        ]
         arrays = self.constants.arrays.values()
         return sum(each.ByteSize() for each in protos) + sum(each.nbytes for each in arrays)
 

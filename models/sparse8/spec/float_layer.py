@@ -1,20 +1,15 @@
-"""The float side: layers as they were trained, and sample inputs for them."""
+"""A linear layer as it was trained."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from sparse8.advice import option
-from sparse8.errors import ParameterError, StateError, TensorError
+from sparse8.errors import ParameterError, StateError
 from sparse8.spec import values
 from sparse8.spec.activations import ACTIVATIONS
 from sparse8.spec.parameters import QParams
 from sparse8.spec.values import Array
-
-FEWEST_ROWS = 16
-FEATURES_PER_ROW = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,52 +70,3 @@ class FloatLayer:
     def _folded(self, weight: Array, bias: Array, name: str | None) -> "FloatLayer":
         folded = (*self.folded, name) if name else self.folded
         return replace(self, weight=weight, bias=bias.astype(np.float32), folded=folded)
-
-    def product(self, x: Array) -> Array:
-        with np.errstate(over="ignore", invalid="ignore"):
-            product: Array = x @ self.weight.T
-        if not np.isfinite(product).all():
-            raise TensorError(f"{self.name} overflows float32 on the calibration rows")
-        return product
-
-    def finish(self, product: Array) -> Array:
-        """Add the bias and apply the activation."""
-        y = product if self.bias is None else product + self.bias
-        return ACTIVATIONS[self.activation].function(y)
-
-    def __call__(self, x: Array) -> Array:
-        return self.finish(self.product(x))
-
-
-def calibration_rows(samples: Any, layer: FloatLayer) -> Array:
-    """Sample inputs of any rank, as float32 `[rows, in_features]`."""
-    x = values.finite_floats(samples, option("calibration"), TensorError)
-    if x.shape[-1:] != (layer.in_features,):
-        message = (
-            f"{option('calibration')} has shape {list(x.shape)}; "
-            f"it must be [rows, {layer.in_features}], the inputs of {layer.name}"
-        )
-        if x.shape[-1:] == (layer.out_features,):
-            message += ". If the weights are stored [in, out], they must be read transposed"
-        raise TensorError(message)
-    return x.reshape(-1, layer.in_features)
-
-
-def rows_needed(in_features: int) -> int:
-    """Below this, sample rows say too little about how the features move together."""
-    return max(FEWEST_ROWS, math.ceil(in_features / FEATURES_PER_ROW))
-
-
-def distinct_rows(x: Array) -> Array:
-    """The index of each row's first appearance, in order."""
-    whole = np.ascontiguousarray(x).view(f"V{x.shape[1] * x.itemsize}").ravel()
-    return np.sort(np.unique(whole, return_index=True)[1])
-
-
-def require_rows(found: int, needed: int, in_features: int) -> None:
-    if found < needed:
-        raise TensorError(
-            f"{option('calibration')} has {found} distinct rows; a sound refit of "
-            f"{in_features} input features needs at least {needed}, and gains from "
-            f"{2 * max(in_features, needed)} or more"
-        )

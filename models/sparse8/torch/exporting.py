@@ -7,24 +7,27 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
 from torch import Tensor, nn
 from torch.ao.nn import quantized
 
 from sparse8 import formats
 from sparse8.advice import warn
-from sparse8.compression.evaluate.judging import runner_of
-from sparse8.compression.float_graph.graph import with_nodes
-from sparse8.compression.float_graph.rewriting import layer_name, with_activations
-from sparse8.compression.quantize.assembly import Definition, assembled, runnable
-from sparse8.compression.quantize.quantizing import Quantized
+from sparse8.compression.evaluate.evaluator import runner_of
+from sparse8.compression.float_graph import of_trace
+from sparse8.compression.quantize.assembly import assembled
+from sparse8.compression.quantize.smoothing import Quantized
 from sparse8.errors import FormatError, ParameterError, Sparse8Error
 from sparse8.formats.weights import qparams_fields
+from sparse8.graph import Graph, Node, passes
+from sparse8.runtime import build
+from sparse8.spec import Metadata, ModelState
+from sparse8.spec.activations import NONE
+from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.network import DOMAIN, NetworkState, layer_node
 from sparse8.spec.parameters import QParams
-from sparse8.torch.calls import Call
-from sparse8.torch.marking import Marked, marked_trace, padded, results
-from sparse8.torch.modules import Linear, copy_with, require_module
+from sparse8.torch.forward_call import ForwardCall
+from sparse8.torch.layer_marking import Marked, marked_trace, padded, results
+from sparse8.torch.modules import METADATA_ATTRIBUTE, Linear, copy_with, require_module
 from sparse8.torch.tracing import is_close
 
 _AXES = "batch", "sequence"
@@ -47,9 +50,9 @@ def export(module: nn.Module, example: Any, path: str | PathLike[str]) -> None:
             "the module has no layer of sparse8's; give it to sparse8.torch.compress or "
             "sparse8.torch.convert first"
         )
-    call = Call(module, example)
-    input_pairs = _input_pairs(module, layers, call)
-    # A trace has only floats. The pairs of quantized tensors move into our nodes.
+    call = ForwardCall(module, example)
+    input_qparams = _input_qparams(module, layers, call)
+    # A trace has only floats. Quantized tensors' scales and zero points move into our nodes.
     stubs = (
         x for x in module.modules() if isinstance(x, quantized.Quantize | quantized.DeQuantize)
     )
@@ -63,28 +66,27 @@ def export(module: nn.Module, example: Any, path: str | PathLike[str]) -> None:
         free = _free_axes(call.tensors, count)
         if count < len(_AXES) and free == _free_axes(call.tensors, count + 1):
             continue
-        definition = _definition(
-            marked_trace(module, replacements, call, free), layers, input_pairs
-        )
+        state = _state_of(marked_trace(module, replacements, call, free), layers, input_qparams)
         trials = call.tensors, padded(_resized(call.tensors, free))
-        if all(_gives_the_same(definition, module, call, tensors) for tensors in trials):
+        if all(_gives_the_same(state, module, call, tensors) for tensors in trials):
             if free != wanted:
                 warn(f"the file takes only the example's {' and '.join(_AXES[count:])} size")
-            return formats.write_file(definition, path)
+            metadata = Metadata.parse(getattr(module, METADATA_ATTRIBUTE, {}))
+            return formats.write_file(state.replace(metadata=metadata), path)
     raise FormatError(
         "the module's trace gives other answers than the module does, as happens when its code "
         "branches on its inputs' values, or leaves PyTorch's operators"
     )
 
 
-def _input_pairs(
-    module: nn.Module, layers: Mapping[str, Linear], call: Call
+def _input_qparams(
+    module: nn.Module, layers: Mapping[str, Linear], call: ForwardCall
 ) -> dict[Linear, QParams]:
-    pairs: dict[Linear, QParams] = {}
+    qparams: dict[Linear, QParams] = {}
 
     def note(layer: Linear, inputs: tuple[Tensor, ...]) -> None:
         if inputs[0].is_quantized:
-            pairs[layer] = inputs[0].q_scale(), inputs[0].q_zero_point()
+            qparams[layer] = inputs[0].q_scale(), inputs[0].q_zero_point()
 
     hooks = [layer.register_forward_pre_hook(note) for layer in layers.values()]
     found = results(module, call, call.tensors)
@@ -95,7 +97,7 @@ def _input_pairs(
         )
     for hook in hooks:
         hook.remove()
-    return pairs
+    return qparams
 
 
 def _free_axes(tensors: Mapping[str, Tensor], count: int) -> dict[str, dict[int, str]]:
@@ -126,44 +128,48 @@ def _resized(
     return found
 
 
-def _definition(
-    model: onnx.ModelProto, layers: Mapping[str, Linear], input_pairs: Mapping[Linear, QParams]
-) -> Definition:
-    nodes, added, used = [], [], {}
-    for node in model.graph.node:
-        if node.domain != DOMAIN:
-            nodes.append(node)
-            continue
-        layer, y = layers[name := layer_name(node)], node.output[0]
-        used[name] = Quantized(layer.state)
-        if not layer.output_qparams:
-            nodes.append(node)
-            continue
-        pairs = qparams_fields("input", input_pairs[layer]) | qparams_fields(
-            "output", layer.output_qparams
-        )
-        nodes.append(layer_node(name, node.input[0], f"{y}:q", output_datatype="UINT8", **pairs))
-        nodes.append(helper.make_node("DequantizeLinear", [f"{y}:q", f"{y}:s", f"{y}:z"], [y]))
-        added.append(
-            numpy_helper.from_array(np.array(layer.output_qparams[0], np.float32), f"{y}:s")
-        )
-        added.append(numpy_helper.from_array(np.array(layer.output_qparams[1], np.uint8), f"{y}:z"))
-    found = assembled(with_activations(with_nodes(model, nodes, added)), used, {})
-    # PyTorch's dynamic layers choose one pair for the whole tensor.
+def _state_of(
+    model: onnx.ModelProto, layers: Mapping[str, Linear], input_qparams: Mapping[Linear, QParams]
+) -> ModelState:
+    graph, used = Graph(model), {}
+    passes.eliminate_dead_nodes(graph)
+    static: dict[Node, list[Node]] = {}
+    for node in (each for each in graph.nodes if each.proto.domain == DOMAIN):
+        name, x, y = node.attribute("layer", b"").decode(), node.inputs[0], node.writes[0]
+        layer = layers[name]
+        used[name] = layer.state
+        if layer.output_qparams:
+            fields = qparams_fields("input", input_qparams[layer])
+            fields |= qparams_fields("output", layer.output_qparams)
+            scale, zero_point = layer.output_qparams
+            graph.constants.arrays[f"{y}:scale"] = np.array(scale, np.float32)
+            graph.constants.arrays[f"{y}:zero_point"] = np.array(zero_point, np.uint8)
+            static[node] = [
+                Node(layer_node(name, x, f"{y}:uint8", output_datatype="UINT8", **fields)),
+                Node.new("DequantizeLinear", [f"{y}:uint8", f"{y}:scale", f"{y}:zero_point"], y),
+            ]
+    if static:
+        graph.replace_nodes(static)
+        found: ModelState = NetworkState(graph.to_model(), used, "row")
+    else:
+        shapes = {name: FloatLayer.parse(layers[name].weight, None, NONE, name) for name in used}
+        quantized_layers = {name: Quantized(state) for name, state in used.items()}
+        found = assembled(of_trace(model, shapes), quantized_layers, {})
+    # PyTorch's dynamic layers quantize the whole tensor at once.
     if isinstance(found, NetworkState) and not any(x.dynamic for x in found.layers.values()):
         return found.replace(dynamic="tensor")
     return found
 
 
 def _gives_the_same(
-    definition: Definition, module: nn.Module, call: Call, tensors: Mapping[str, Tensor]
+    state: ModelState, module: nn.Module, call: ForwardCall, tensors: Mapping[str, Tensor]
 ) -> bool:
     # The exporter drops the inputs that have no effect.
-    names = [x.name for x in definition.inputs] if isinstance(definition, NetworkState) else tensors
-    run = runner_of(runnable(definition))
+    names = [x.name for x in state.inputs] if isinstance(state, NetworkState) else tensors
+    run = runner_of(build(state))
     try:
         expected = results(module, call, tensors).values()
-        found = run({name: tensors[name].numpy() for name in names})
+        found = run({name: tensors[name].numpy() for name in names}).values()
     except Sparse8Error:
         return False
     return all(is_close(y, wanted, _TOLERANCE) for y, wanted in zip(found, expected, strict=True))

@@ -18,11 +18,14 @@ from sparse8.spec.parameters import QParams
 from sparse8.spec.state import LayerState
 from sparse8.spec.values import Array
 
+#: Where a compressed module keeps its model card, for `export`.
+METADATA_ATTRIBUTE = "_sparse8_metadata"
+
 
 class Linear(nn.Module):
     """A `SparseLinear` for CPU tensors. It is for inference: no gradient passes through it.
 
-    With an `output_qparams` it takes and gives quantized tensors. With `levelling`, a shift and a
+    With `output_qparams` it takes and gives quantized tensors. With `smoothing`, a shift and a
     gain, the layer is given `(x - shift) * gain`.
     """
 
@@ -34,18 +37,18 @@ class Linear(nn.Module):
         layer: SparseLinear,
         output_qparams: QParams | None = None,
         relu: bool = False,
-        levelling: tuple[Array, Array] | None = None,
+        smoothing: tuple[Array, Array] | None = None,
     ) -> None:
         super().__init__()
         self.layer, self.output_qparams, self.relu = layer, output_qparams, relu
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        for name, array in zip(("shift", "gain"), levelling or (None, None), strict=True):
+        for name, array in zip(("shift", "gain"), smoothing or (None, None), strict=True):
             self.register_buffer(name, None if array is None else torch.tensor(array))
         # PyTorch's own transformer layers bypass their modules, unless one has a hook.
         self.register_forward_pre_hook(_nothing)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "output_pair" in state:  # as 0.1 saved it
+        if "output_pair" in state:  # as format version 2 saved it
             state["output_qparams"] = state.pop("output_pair")
         super().__setstate__(state)
 
@@ -59,7 +62,7 @@ class Linear(nn.Module):
             raise TensorError(f"the input is of type {x.dtype}; it must be {wanted}")
         options: dict[str, Any] = {"activation": "relu"} if self.relu else {}
         if not self.output_qparams:
-            y = self.layer(self.levelled(x).detach().float().numpy(), **options)
+            y = self.layer(self.smoothed(x).detach().float().numpy(), **options)
             return torch.from_numpy(y).to(x.dtype)
         scale, zero_point = self.output_qparams
         options |= {"input_scale": x.q_scale(), "input_zero_point": x.q_zero_point()}
@@ -67,7 +70,7 @@ class Linear(nn.Module):
         y = self.layer(x.int_repr().numpy(), output_datatype="UINT8", **options)
         return torch._make_per_tensor_quantized_tensor(torch.from_numpy(y), scale, zero_point)
 
-    def levelled(self, x: Tensor) -> Tensor:
+    def smoothed(self, x: Tensor) -> Tensor:
         return x if self.shift is None or self.gain is None else (x - self.shift) * self.gain
 
     @property

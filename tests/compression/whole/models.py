@@ -5,8 +5,6 @@ import onnx.parser
 import onnxruntime
 from onnx import numpy_helper
 
-from sparse8.compression.whole import Job, Request
-
 WIDTH, WORDS, LENGTH = 32, 60, 12
 
 
@@ -104,13 +102,6 @@ def tokens(count, seed=0, padding=0):
     mask = np.arange(LENGTH) < random.integers(4, LENGTH + 1, (count, 1))
     ids = np.where(mask, random.integers(1, WORDS, mask.shape), padding)
     return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
-
-
-def job_of(model, samples, *request, **more):
-    job = Job(model, Request(*request, **more))
-    if samples is not None:
-        job.take(samples)
-    return job
 
 
 def relative(found, exact):

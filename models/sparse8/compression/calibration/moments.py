@@ -28,39 +28,42 @@ class Moments:
         self.mean = self.mean_of(inputs)
         features = len(self.mean)
         hessian = np.zeros((features, features), np.float32)
+        # In this unit, squares stay inside float32.
+        self._unit = max(float(np.abs(x).max()) for x in inputs) or 1
         with np.errstate(over="ignore", invalid="ignore"):
-            for rows in self._chunks(inputs, self.mean):
+            for rows in self._chunks(inputs, self.mean, self._unit):
                 hessian += rows.T @ rows
         variance = hessian.diagonal().copy()
         if not np.isfinite(variance).all():
             raise TensorError(f"the input of the layer {shown(name)} is not finite on the samples")
         usual = np.median(variance[variance > 0]) if variance.any() else 1
-        self.spread: Array = np.sqrt(variance + _VARIANCE_FLOOR * usual + SMALLEST_NORMAL)
-        hessian /= self.spread
-        hessian /= self.spread[:, None]
+        spread = np.sqrt(variance + _VARIANCE_FLOOR * usual + SMALLEST_NORMAL)
+        hessian /= spread
+        hessian /= spread[:, None]
+        self.spread: Array = np.maximum(spread * self._unit, SMALLEST_NORMAL)
         concentration = sum(float(np.vdot(each, each)) for each in self._weights)
         hessian[np.diag_indices(features)] += _DAMPING + _DAMPING_FOR_FEW * features * concentration
         self.hessian = hessian
 
     def mean_of(self, tensors: Sequence[Array]) -> Array:
-        pairs = zip(self._weights, tensors, strict=True)
-        return np.asarray(sum(weights.ravel() @ as_rows(x) for weights, x in pairs), np.float32)
+        both = zip(self._weights, tensors, strict=True)
+        return np.asarray(sum(weights.ravel() @ as_rows(x) for weights, x in both), np.float32)
 
     def covariance_with(self, tensors: Sequence[Array]) -> Array:
         """Of another tensor's channels with the scaled features."""
         theirs = self._chunks(tensors, self.mean_of(tensors))
-        pairs = zip(theirs, self._chunks(self._inputs, self.mean), strict=True)
-        return np.asarray(sum(y.T @ x for y, x in pairs) / self.spread)
+        both = zip(theirs, self._chunks(self._inputs, self.mean, self._unit), strict=True)
+        return np.asarray(sum(y.T @ x for y, x in both) / (self.spread / self._unit))
 
     @cached_property
     def eigen(self) -> tuple[Array, Array]:
         return np.linalg.eigh(self.hessian)
 
-    def _chunks(self, tensors: Sequence[Array], mean: Array) -> Iterator[Array]:
+    def _chunks(self, tensors: Sequence[Array], mean: Array, unit: float = 1) -> Iterator[Array]:
         """Centred rows, times the roots of their weights."""
         held: list[Array] = []
         for weights, x in zip(self._weights, tensors, strict=True):
-            held.append(as_rows((x - mean) * np.sqrt(weights)[..., None]))
+            held.append(as_rows((x - mean) * (np.sqrt(weights) / unit)[..., None]))
             if sum(map(len, held)) >= _CHUNK_ROWS:
                 yield np.concatenate(held)
                 held = []

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparse8.compression.calibration.samples import without_padding
+from sparse8.compression.calibration.padding import without_padding
 from sparse8.compression.float_graph.graph import Layers
 from sparse8.compression.float_graph.program import BLIND, Program, Tensors
 from sparse8.errors import FormatError, TensorError, shown
-from sparse8.spec.network import DOMAIN
+from sparse8.graph import Linear
 from sparse8.spec.values import Array
 
 #: Past these, a confident model's errors would not show.
@@ -58,10 +58,10 @@ def _energy(x: Array) -> float:
 
 def _scores(program: Program) -> list[str]:
     """Where an operator has no derivative, its inputs are kept as if they were outputs."""
-    flow = program.flow
-    found = list(flow.outputs)
-    for node in flow.nodes:
-        is_open = node.proto.domain == DOMAIN or node.operator in BLIND
+    graph = program.graph
+    found = list(graph.outputs)
+    for node in graph.nodes:
+        is_open = isinstance(node, Linear) or node.operator in BLIND
         if not is_open and not program.passes_gradients(node):
             found += node.reads
     scores = (_unsquashed(program, name) for name in found if program.is_varying_float(name))
@@ -69,6 +69,6 @@ def _scores(program: Program) -> list[str]:
 
 
 def _unsquashed(program: Program, name: str) -> str:
-    node = program.flow.made_by(name, *_SQUASHING)
+    node = program.graph.producer(name, *_SQUASHING)
     is_squashed = node and program.is_varying_float(node.inputs[0])
     return _unsquashed(program, node.inputs[0]) if node and is_squashed else name

@@ -1,171 +1,133 @@
-"""Sample inputs in batches: some to fit on, and others to judge on."""
+"""A user's samples, as they were read and as a model takes them."""
 
 import hashlib
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import overload
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import orjson
+from onnx import ModelProto
 
-from sparse8.errors import TensorError, shown
+from sparse8.advice import option
+from sparse8.compression.calibration import holdout, texts
+from sparse8.compression.calibration.dataset import MOST_SAMPLES, Dataset
+from sparse8.compression.calibration.holdout import Split
+from sparse8.compression.calibration.padding import Arrays, Batch, Runner
+from sparse8.compression.calibration.texts import Text
+from sparse8.compression.evaluate.tasks import Task, infer_task, stated_by
+from sparse8.errors import TensorError
 from sparse8.spec import values
+from sparse8.spec.metadata import Metadata
 from sparse8.spec.network import TensorSpec
-from sparse8.spec.values import Array
 
-Batch = dict[str, Array]
-
-FEWEST_SAMPLES = 20
-_HELD_OUT_EVERY, _MOST_HELD_OUT, _MOST_HELD_OUT_ROWS = 5, 1000, 32_768
-_BATCH_ROWS, _BATCH_SAMPLES = 512, 64
-#: This many samples at a time are sorted by length, so that batches need little padding.
-_POOL = 1024
-_MASK = re.compile(r"(.*attention_|input_|attn_)?mask(:0)?", re.I)
-
-
-def is_mask(name: str) -> bool:
-    return bool(_MASK.fullmatch(name))
-
-
-def mask_of(batch: Mapping[str, Array]) -> Array | None:
-    """Which tokens are real, if an input says so."""
-    masks = (x for name, x in batch.items() if is_mask(name) and x.ndim == 2)
-    return next((x != 0 for x in masks if (x[:, 0] == 1).any() or (x[:, -1] == 1).any()), None)
-
-
-def without_padding(x: Array, batch: Mapping[str, Array]) -> Array:
-    """`x` with zeros for padding tokens, if it has a vector for each token."""
-    mask = mask_of(batch)
-    return x * mask[..., None] if mask is not None and x.shape[:-1] == mask.shape else x
+#: Only distillation has a use for more texts than these.
+_MOST_TEXTS = 10_000
 
 
 @dataclass(frozen=True)
 class Samples:
-    fit: Sequence[Batch]
-    held_out: Sequence[Batch]
-    fit_count: int
-    held_out_count: int
+    """Texts, or groups of arrays by input name."""
+
+    groups: Sequence[Arrays] = ()
+    texts: Sequence[Text] = ()
+    #: False if each group is one call, and not samples along axis 0.
+    has_batch_axis: bool = True
+
+    def summary(self) -> dict[str, object]:
+        """Their count and a hash of them, for the model card."""
+        digest, count = hashlib.sha256(orjson.dumps(self.texts)), len(self.texts)
+        for group in self.groups:
+            count += len(next(iter(group.values()))) if self.has_batch_axis else 1
+            for x in group.values():
+                digest.update(f"{x.dtype}{x.shape}".encode())
+                digest.update(np.ascontiguousarray(x).data)
+        return {"count": count, "sha256": digest.hexdigest()}
 
 
-class _Batches(Sequence[Batch]):
-    """Cut from the arrays when asked for, so that there is no second copy of them."""
+@dataclass(frozen=True)
+class Interface:
+    """What it takes to give samples to a model, and to tell what its outputs are for."""
 
-    def __init__(
-        self, arrays: Batch, specs: Sequence[TensorSpec], picks: list[Array], trimmed: Sequence[str]
-    ) -> None:
-        self._arrays, self._specs, self._picks, self._trimmed = arrays, specs, picks, trimmed
+    inputs: Sequence[TensorSpec]
+    run: Runner
+    #: Raises if the arrays are not valid inputs, whatever their count of samples.
+    check: Callable[[Arrays], object]
+    metadata: Metadata
+    graph: ModelProto | None
+    tokenize: texts.Tokenize | None
+    is_chain: bool
 
-    def __len__(self) -> int:
-        return len(self._picks)
+    def dataset(self, samples: Samples) -> Dataset:
+        if samples.texts:
+            assert self.tokenize and self.metadata.text
+            pads = self.metadata.text.ignores_padding
+            return texts.dataset_of(samples.texts, self.tokenize, self.inputs, pads)
+        if self.is_chain:
+            groups = [self._as_rows(group) for group in samples.groups]
+            return Dataset.of_arrays(groups, self.inputs, self.check, self.run)
+        if not samples.has_batch_axis:
+            return Dataset.of_calls(samples.groups, self.inputs)
+        return Dataset.of_arrays(samples.groups, self.inputs, self.check, self.run)
 
-    @overload
-    def __getitem__(self, at: int) -> Batch: ...
-    @overload
-    def __getitem__(self, at: slice) -> Sequence[Batch]: ...
-    def __getitem__(self, at: int | slice) -> Batch | Sequence[Batch]:
-        if isinstance(at, slice):
-            return _Batches(self._arrays, self._specs, self._picks[at], self._trimmed)
-        batch = {x.name: self._arrays[x.name][self._picks[at]].astype(x.dtype) for x in self._specs}
-        return trim(batch, self._trimmed)
+    def task(self, example: Batch, stated: str | None) -> Task:
+        stated = stated or stated_by(self.metadata)
+        labels = self.metadata.text.labels if self.metadata.text else self.metadata.labels
+        # Without texts, a reranker's queries can't be set against other documents.
+        kind = "other" if stated == "rerank" else stated
+        return infer_task(example, self.run(example), self.graph, kind, labels)
 
+    def ranks(self, samples: Samples, stated: str | None) -> bool:
+        is_reranker = (stated or stated_by(self.metadata)) == "rerank"
+        return is_reranker and bool(samples.texts) and len(samples.texts[0]) == 2
 
-def trim(batch: Batch, names: Sequence[str]) -> Batch:
-    """These inputs, without the last tokens that are padding in every sample."""
-    mask = mask_of(batch)
-    if mask is None:
-        return batch
-    end = int(_lengths(mask).max())
-    return batch | {name: np.ascontiguousarray(batch[name][:, :end]) for name in names}
-
-
-def trimmable(
-    arrays: Batch, specs: Sequence[TensorSpec], run: Callable[[Batch], Sequence[Array]]
-) -> list[str]:
-    """The inputs that have the mask's length, if the model gives the same without the padding."""
-    mask = mask_of(arrays)
-    if mask is None:
-        return []
-    alike = [spec for spec in specs if arrays[spec.name].shape[:2] == mask.shape]
-    if any(spec.shape and spec.shape[1] for spec in alike):
-        return []
-    names, shortest = [spec.name for spec in alike], int(_lengths(mask).argmin())
-    batch = _Batches(arrays, specs, [np.full(fixed_batch(specs) or 1, shortest)], [])[0]
-    try:
-        outputs = list(zip(run(batch), run(trim(batch, names)), strict=True))
-    except TensorError:
-        return []
-    for padded, short in outputs:
-        part = padded[tuple(map(slice, short.shape))].astype(np.float64)
-        if part.shape != short.shape or np.linalg.norm(part - short) > 1e-3 * np.linalg.norm(part):
-            return []
-    return names
-
-
-def fixed_batch(specs: Sequence[TensorSpec]) -> int | None:
-    """The only batch size that the graph takes, if it has one."""
-    return next((spec.shape[0] for spec in specs if spec.shape and spec.shape[0]), None)
-
-
-def distinct(arrays: Batch, fewest: int) -> Array:
-    """The first place of each sample, in a random order. Repeats would leak into the judging."""
-    counts = {name: len(x) if x.ndim else 0 for name, x in arrays.items()}
-    if len(set(counts.values())) > 1:
-        listed = ", ".join(f"{shown(name)} has {count}" for name, count in counts.items())
-        raise TensorError(f"each input needs the same number of samples, on axis 0; {listed}")
-    for name, x in arrays.items():
-        if x.dtype.kind == "f":
-            values.require(np.isfinite(x), x, name, "finite", TensorError)
-    places: dict[bytes, int] = {}
-    for at in range(max(counts.values())):
-        digest = hashlib.blake2b(b"".join(x[at].tobytes() for x in arrays.values()), digest_size=12)
-        places.setdefault(digest.digest(), at)
-    if len(places) < fewest:
-        raise TensorError(
-            f"there are {len(places)} distinct samples; at least {fewest} are needed, and several "
-            "hundred are better"
+    def _as_rows(self, group: Arrays) -> Arrays:
+        (given,), (spec,) = group.values(), self.inputs
+        assert spec.shape
+        x, features = (
+            values.finite_floats(given, option("calibration"), TensorError),
+            spec.shape[-1],
         )
-    return np.random.default_rng(0).permutation(list(places.values()))
+        if x.shape[-1:] != (features,):
+            raise TensorError(
+                f"{option('calibration')} has shape {list(x.shape)}; it must be "
+                f"[rows, {features}], the first layer's inputs. Weights that are stored [in, out] "
+                "must be read transposed"
+            )
+        return {spec.name: x.reshape(-1, x.shape[-1])}
 
 
-def split(
-    arrays: Batch,
-    specs: Sequence[TensorSpec],
-    order: Array,
-    rows_a_sample: int,
-    trimmed: Sequence[str],
-) -> Samples:
-    mask, size = mask_of(arrays), fixed_batch(specs)
-    rows = (
-        _lengths(mask) if mask is not None and trimmed else np.full(order.max() + 1, rows_a_sample)
-    )
-    affordable = max(FEWEST_SAMPLES, int(_MOST_HELD_OUT_ROWS / rows[order].mean()))
-    held = max(size or 1, min(len(order) // _HELD_OUT_EVERY, _MOST_HELD_OUT, affordable))
-    parts = [list(_grouped(part, rows, size)) for part in (order[held:], order[:held])]
-    fit, held_out = (_Batches(arrays, specs, picks, trimmed) for picks in parts)
-    fit_count, held_out_count = (sum(map(len, picks)) for picks in parts)
-    return Samples(fit, held_out, fit_count, held_out_count)
+def ranking_task(task: Task, documents: int) -> Task:
+    return replace(task, kinds=dict.fromkeys(task.kinds, "rerank"), documents=documents)
 
 
-def split_batches(batches: Sequence[Batch]) -> Samples:
-    """For batches that must stay as they are. It counts batches."""
-    order = np.random.default_rng(0).permutation(len(batches))
-    held = min(max(1, len(batches) // _HELD_OUT_EVERY), _BATCH_SAMPLES)
-    shuffled = [batches[at] for at in order]
-    return Samples(shuffled[held:], shuffled[:held], len(batches) - held, held)
-
-
-def _lengths(mask: Array) -> Array:
-    return np.asarray(mask.shape[1] - mask[:, ::-1].argmax(axis=1))
-
-
-def _grouped(order: Array, rows: Array, size: int | None) -> Iterator[Array]:
-    random = np.random.default_rng(0)
-    step = _POOL * (size or 1)
-    for start in range(0, len(order), step):
-        pool = order[start : start + step]
-        pool, picks = pool[np.argsort(-rows[pool], kind="stable")], []
-        while len(pool) >= (size or 1):
-            count = size or int(np.clip(_BATCH_ROWS // rows[pool[0]], 1, _BATCH_SAMPLES))
-            picks.append(pool[:count])
-            pool = pool[count:]
-        yield from (picks[at] for at in random.permutation(len(picks)))
+def prepare(
+    model: Interface,
+    samples: Samples,
+    stated_task: str | None,
+    rows_in: Callable[[Batch], int],
+    fit_rows: float,
+) -> tuple[Split, Task]:
+    """`fit_rows` is how many rows the fit can use: any number, if it is infinite."""
+    if samples.texts:
+        most = MOST_SAMPLES if math.isinf(fit_rows) else _MOST_TEXTS
+        samples = Samples(texts=texts.distinct(samples.texts, most))
+        holdout.require_samples(len(samples.texts))
+    ranked: list[Text] = []
+    if model.ranks(samples, stated_task):
+        ranked, documents, rest = texts.rankings(samples.texts, holdout.LEAST_SHARE)
+        samples = Samples(texts=rest)
+    dataset = model.dataset(samples)
+    if samples.texts:
+        dataset = dataset.distinct()  # texts may differ only in case, or past their cut
+    if not len(dataset):
+        holdout.require_samples(0)
+    example = dataset.example()
+    task = model.task(example, stated_task)
+    rows_a_number = rows_in(example) / len(example.places) / dataset.sizes[0]
+    if ranked:
+        held_out = model.dataset(Samples(texts=ranked))
+        fit, held = (x.batches(np.arange(len(x)), rows_a_number) for x in (dataset, held_out))
+        return Split(fit, held), ranking_task(task, documents)
+    most_held_out = task.most_held_out(rows_a_number * dataset.sizes.mean())
+    return holdout.split(dataset, rows_a_number, fit_rows, most_held_out), task

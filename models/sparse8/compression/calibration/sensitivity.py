@@ -5,7 +5,8 @@ change D to the weights costs about the sum over rows of (g' D x)^2. That is tak
 
     total * trace(G D A D')
 
-where G and A are the weighted mean outer products of g, at unit length, and of x (as in K-FAC).
+where G and A are the weighted mean outer products of g, at unit length, and of x (K-FAC,
+https://arxiv.org/abs/1503.05671).
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +16,9 @@ from functools import partial
 import numpy as np
 
 from sparse8.compression.calibration.objective import Objective
-from sparse8.compression.calibration.samples import without_padding
+from sparse8.compression.calibration.padding import without_padding
 from sparse8.compression.float_graph.graph import Layers
-from sparse8.compression.float_graph.program import Program, Site, Tensors, as_rows
+from sparse8.compression.float_graph.program import LayerSite, Program, Tensors, as_rows
 from sparse8.spec.values import SMALLEST_NORMAL, Array
 
 #: A wider layer keeps only the diagonal of G, so that all of them together stay small.
@@ -73,8 +74,10 @@ def measure(
 ) -> dict[str, Sensitivity]:
     found = {}
     for name, layer in layers.items():
-        width = layer.out_features
-        found[name] = Sensitivity(np.zeros((width,) * (1 + (width <= _WIDEST_IN_FULL)), np.float32))
+        # The scores count apart from each other, so there the correlations would be only noise.
+        width, is_score = layer.out_features, program.sites[name].output in objective.names
+        rank = 1 if is_score or width > _WIDEST_IN_FULL else 2
+        found[name] = Sensitivity(np.zeros((width,) * rank, np.float32))
     random = np.random.default_rng(0)
     for batch in batches:
         tape = program.record(layers, batch)
@@ -87,16 +90,18 @@ def measure(
 
 
 def _add(
-    found: dict[str, Sensitivity], batch: Tensors, share: float, site: Site, gradient: Array
+    found: dict[str, Sensitivity], batch: Tensors, share: float, site: LayerSite, gradient: Array
 ) -> None:
     into, gradient = found[site.name], without_padding(gradient, batch)
-    squares = np.asarray(np.vecdot(gradient, gradient))
-    if not np.isfinite(total := float(squares.sum())):
+    if not SMALLEST_NORMAL < (unit := float(np.abs(gradient).max())) < np.inf:
         return
-    into.total += share * total
+    gradient = gradient / unit  # so that its squares stay inside float32
+    squares = np.asarray(np.vecdot(gradient, gradient))
+    into.total += share * unit**2 * float(squares.sum())
     summed = gradient.sum(axis=1) if gradient.ndim == 3 else gradient
-    into.together += share * float(np.vdot(summed, summed))
+    into.together += share * unit**2 * float(np.vdot(summed, summed))
     # A few rows have most of the gradient. By its square they would be all that the fit sees.
-    into.row_weights[-1] = weights = np.sqrt(squares)
-    rows = as_rows(gradient * np.sqrt(weights / (squares + SMALLEST_NORMAL))[..., None])
+    weights = np.sqrt(squares)
+    into.row_weights[-1] = weights * unit
+    rows = as_rows(gradient * (unit**0.5 / np.sqrt(weights + SMALLEST_NORMAL))[..., None])
     into.outputs += rows.T @ rows if into.outputs.ndim == 2 else np.einsum("rc,rc->c", rows, rows)

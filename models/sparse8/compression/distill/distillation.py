@@ -1,4 +1,5 @@
-"""Wins accuracy back by training the weights that remain to imitate the float model.
+"""Knowledge distillation (https://arxiv.org/abs/1503.02531): the weights that remain are trained
+to imitate the float model.
 
 Beside the scores, each residual sum is drawn to the float model's, in the directions that matter
 to the scores. That gives every token something to learn, where a classifier has two numbers.
@@ -14,12 +15,12 @@ from statistics import fmean
 import numpy as np
 
 from sparse8.compression.calibration.objective import Objective
-from sparse8.compression.calibration.samples import without_padding
+from sparse8.compression.calibration.padding import without_padding
 from sparse8.compression.calibration.sensitivity import Sensitivity
-from sparse8.compression.distill.learner import Learner
+from sparse8.compression.distill.preconditioned_sgd import LayerOptimizer
 from sparse8.compression.float_graph.graph import Layers
-from sparse8.compression.float_graph.program import Program, Site, Tensors, as_rows
-from sparse8.compression.prune.fitting import Fitted
+from sparse8.compression.float_graph.program import LayerSite, Program, Tensors, as_rows
+from sparse8.compression.prune.layerwise_fit import Fitted
 from sparse8.spec.values import Array
 
 #: A step moves the scores by a share of their error: this times the root of a batch's rows for
@@ -35,7 +36,7 @@ _DIVERGED = 1.08
 
 
 @dataclass
-class Recovered:
+class Distilled:
     layers: Layers
     #: The objective on held-out samples: at the start, and the best that was seen.
     before: float
@@ -56,9 +57,8 @@ class Distillation:
         self._batch_rows = max(x.rows / len(x.row_weights) for x in sensitivities.values())
         self._sums: dict[str, Array] = {}
         for name, site in program.sites.items():
-            if site.residual and sensitivities[name].rows:
-                (add,) = program.flow.readers[site.output]
-                self._sums[add.writes[0]] = _curvature(sensitivities[name])
+            if site.residual_sum and sensitivities[name].rows:
+                self._sums[site.residual_sum] = _curvature(sensitivities[name])
 
     def run(
         self,
@@ -66,28 +66,29 @@ class Distillation:
         batches: Sequence[Tensors],
         held_out: Sequence[Tensors],
         elapsed: Callable[[], float],
-        progress: Callable[[float, Recovered], None],
-    ) -> Recovered:
+        progress: Callable[[float, Distilled], None],
+    ) -> Distilled:
         """Trains until `elapsed`, the share of the budget spent, is 1, or until Ctrl-C."""
         names = self._objective.names
         targets = [self._program.run(self._teacher, batch, names) for batch in held_out]
 
         def loss(layers: Layers) -> float:
-            runs = (self._program.run(layers, batch, names) for batch in held_out)
+            runs = (self._program.run(fitted.layers | layers, batch, names) for batch in held_out)
             return fmean(each[0] for each in map(self._objective.compare, runs, targets, held_out))
 
         before = loss(fitted.layers)
-        result = Recovered(fitted.layers, before, before)
-        learners = _learners(fitted, result.layers)
+        result = Distilled(fitted.layers, before, before)
+        optimizers = _optimizers(fitted, result.layers)
 
         def check() -> bool:
             """Keeps the state if it is the best. Returns whether training is on course."""
-            found = loss(_layers(learners))
+            found = loss(_layers(optimizers))
             if found < result.best:
-                result.layers, result.best = _layers(_learners(fitted, _layers(learners))), found
+                copies = _layers(_optimizers(fitted, _layers(optimizers)))
+                result.layers, result.best = fitted.layers | copies, found
             return found <= _DIVERGED * result.best
 
-        seen = self._batch_rows / sum(each.weights for each in learners.values())
+        seen = self._batch_rows / sum(each.weights for each in optimizers.values())
         rate, checks = min(_LEARNING_RATE * seen**0.5, _MOST_OF_THE_ERROR) * before**0.5, 0
         try:
             for batch in _endless(batches):
@@ -96,11 +97,11 @@ class Distillation:
                 if (due := bisect_right(_CHECKS, spent)) > checks:
                     checks = due
                     if not check():
-                        learners, rate = _learners(fitted, result.layers), rate / 2.5
+                        optimizers, rate = _optimizers(fitted, result.layers), rate / 2.5
                 progress(spent, result)
                 result.steps += 1
                 self._step(
-                    learners, batch, rate * min(1, result.steps / _WARM_UP_STEPS) * (1 - spent)
+                    optimizers, batch, rate * min(1, result.steps / _WARM_UP_STEPS) * (1 - spent)
                 )
         except KeyboardInterrupt:
             result.interrupted = True
@@ -108,8 +109,8 @@ class Distillation:
             check()
         return result
 
-    def _step(self, learners: Mapping[str, Learner], batch: Tensors, rate: float) -> None:
-        layers = _layers(learners)
+    def _step(self, optimizers: Mapping[str, LayerOptimizer], batch: Tensors, rate: float) -> None:
+        layers = self._teacher | _layers(optimizers)
         exact = self._program.run(self._teacher, batch, [*self._objective.names, *self._sums])
         tape = self._program.record(layers, batch)
         _, seeds = self._objective.compare(tape, exact, batch)
@@ -124,20 +125,23 @@ class Distillation:
             tape,
             seeds,
             partial(
-                _teach, learners, tape, rate**2 / sum(each.weights for each in learners.values())
+                _update,
+                optimizers,
+                tape,
+                rate**2 / sum(each.weights for each in optimizers.values()),
             ),
         )
 
 
-def _teach(
-    learners: Mapping[str, Learner],
+def _update(
+    optimizers: Mapping[str, LayerOptimizer],
     tape: Tensors,
     effect_a_weight: float,
-    site: Site,
+    site: LayerSite,
     gradient: Array,
 ) -> None:
-    learner = learners[site.name]
-    learner.learn(tape[site.input], gradient, effect_a_weight * learner.weights)
+    if optimizer := optimizers.get(site.name):
+        optimizer.step(tape[site.input], gradient, effect_a_weight * optimizer.weights)
 
 
 def _curvature(sensitivity: Sensitivity) -> Array:
@@ -148,12 +152,13 @@ def _curvature(sensitivity: Sensitivity) -> Array:
     return np.asarray(a_row * shape)
 
 
-def _learners(fitted: Fitted, layers: Layers) -> dict[str, Learner]:
-    return {name: Learner(layer, fitted.terrains[name]) for name, layer in layers.items()}
+def _optimizers(fitted: Fitted, layers: Layers) -> dict[str, LayerOptimizer]:
+    """For the layers that were fitted. One that runs several times stays as it is."""
+    return {name: LayerOptimizer(layers[name], it) for name, it in fitted.preconditioners.items()}
 
 
-def _layers(learners: Mapping[str, Learner]) -> Layers:
-    return {name: learner.layer for name, learner in learners.items()}
+def _layers(optimizers: Mapping[str, LayerOptimizer]) -> Layers:
+    return {name: optimizer.layer for name, optimizer in optimizers.items()}
 
 
 def _endless(batches: Sequence[Tensors]) -> Iterator[Tensors]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from sparse8.compression.chain import quantize_weights
 from sparse8.compression.float_graph.graph import FloatGraph
+from sparse8.compression.quantize.weights import quantize_weights
 from sparse8.graph import Graph, Node, passes
 
 _LARGE = 2**18

@@ -1,7 +1,10 @@
 """The sparse W nearest to a dense one, where D = W - dense costs trace(G D A D').
 
 G and A have about 1 on their diagonals. In their eigenvectors the cost is a weighted sum of
-squares, so the dense step of ADMM takes four matrix products at any stiffness.
+squares, so the dense step of ADMM takes four matrix products at any rho.
+
+Boza, "Fast and Effective Weight Update for Pruned Large Language Models", uses ADMM in this way:
+https://arxiv.org/abs/2401.02938
 """
 
 import numpy as np
@@ -12,7 +15,7 @@ from sparse8.spec.values import SMALLEST_NORMAL, Array
 
 _STEPS, _GROWING_STEPS, _POLISHING_STEPS = 16, 5, 3
 #: Below about 0.4 the mask never settles.
-_FIRST_STIFFNESS, _LAST_STIFFNESS = 0.08, 0.8
+_FIRST_RHO, _LAST_RHO = 0.08, 0.8
 
 
 class Metric:
@@ -48,25 +51,23 @@ def nearest_sparse(
 ) -> Array:
     """ADMM, with the sparsity and the pull toward the sparse weights both growing.
 
-    `debt` sums what pruning took. A block whose debt outgrows a kept block takes its place.
+    `dual` sums what pruning took. A block whose dual outgrows a kept block takes its place.
     """
     unit = float(np.abs(dense).max()) + SMALLEST_NORMAL  # keeps every square inside float32
     dense = dense / unit
-    sparse, debt, before = dense, np.zeros_like(dense), _FIRST_STIFFNESS
-    for step, stiffness in enumerate(
-        np.geomspace(_FIRST_STIFFNESS, _LAST_STIFFNESS, _STEPS).tolist(), 1
-    ):
-        debt *= before / stiffness
-        wanted = dense + debt
+    sparse, dual, before = dense, np.zeros_like(dense), _FIRST_RHO
+    for step, rho in enumerate(np.geomspace(_FIRST_RHO, _LAST_RHO, _STEPS).tolist(), 1):
+        dual *= before / rho
+        wanted = dense + dual
         if step > 1:
             pull = metric.rotated(sparse - wanted)
-            pull *= stiffness / (metric.values + stiffness)
+            pull *= rho / (metric.values + rho)
             wanted += metric.restored(pull)
         sparse = wanted * allowed
         sparse *= largest_blocks(
             sparse, block, sparsity * (1 - max(0, 1 - step / _GROWING_STEPS) ** 3)
         )
-        debt, before = wanted - sparse, stiffness
+        dual, before = wanted - sparse, rho
     return _polished(sparse, dense, metric) * unit
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sparse8.compression.prune.options import Curves, Variant
-from sparse8.compression.prune.speeds import SPARSITIES, Block
+from sparse8.compression.prune.blocks import has_blocks_to_lose
+from sparse8.compression.prune.cost_model import SPARSITIES, Block
+from sparse8.compression.prune.error_curves import Curves, Variant
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.values import Array
 
@@ -29,6 +30,10 @@ class Choice:
     channels: Array | None = None
     features: Array | None = None
 
+    def changes(self, layer: FloatLayer) -> bool:
+        is_cut = self.channels is not None or self.features is not None
+        return is_cut or has_blocks_to_lose(layer.weight, self.block, self.sparsity)
+
     def part_of(self, layer: FloatLayer) -> FloatLayer:
         weight, bias = layer.weight, layer.bias
         if self.channels is not None:
@@ -43,6 +48,8 @@ class Allocation:
     choices: dict[str, Choice]
     #: The expected squared error. It is good for comparing allocations, not as a figure.
     error: float
+    #: The expected time of these layers, likewise.
+    seconds: float
 
 
 #: A layer's curves, and the row and column that it takes of them.
@@ -65,12 +72,13 @@ def allocate(units: Sequence[Sequence[Variant]], sparsity: float) -> Allocation:
     # The last step may overshoot, so every layer gives some back.
     remaining = sum(curves.weights for curves, _, _ in picks)
     share = float(np.clip((remaining - wanted) / max(remaining - _kept(picks), 1), 0, 1))
-    choices = {}
+    choices, seconds = {}, 0.0
     for curves, row, column in picks:
         own = float(SPARSITIES[column] * share)
         choices[curves.name] = Choice(curves.blocks[row], own, curves.channels, curves.features)
         error += float(np.interp(own, SPARSITIES, curves.errors[row]))
-    return Allocation(choices, error)
+        seconds += float(np.interp(own, SPARSITIES, curves.seconds[row]))
+    return Allocation(choices, error, seconds)
 
 
 def _enough(

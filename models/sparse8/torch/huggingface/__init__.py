@@ -10,9 +10,3 @@ model        `HuggingFaceModel`, which reads the settings and drives the rest
 from sparse8.torch.huggingface.model import HuggingFaceModel
 
 __all__ = ["HuggingFaceModel"]
-
-
-class TextModel(HuggingFaceModel):
-    @property
-    def takes_pairs(self) -> bool:
-        return self.settings.takes_pairs

@@ -1,0 +1,399 @@
+"""The stages of compression, in order. docs/reference/compression.md gives the method.
+
+1. Hold out samples, and calibrate on the rest.       calibration/
+2. Prune, if a target asks for it.                    prune/, search.py
+3. Distil, if there is time for it.                   distill/
+4. Quantize.                                          quantize/
+5. Judge against the float model and the floor.       evaluate/
+"""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from itertools import chain
+
+from sparse8.advice import option, warn
+from sparse8.compression import search
+from sparse8.compression.calibration import calibration
+from sparse8.compression.calibration.calibration import Calibration
+from sparse8.compression.calibration.made_up import made_up_split
+from sparse8.compression.calibration.padding import Runner
+from sparse8.compression.calibration.samples import Samples, prepare
+from sparse8.compression.distill.distillation import Distillation, Distilled
+from sparse8.compression.evaluate.agreement import Agreement
+from sparse8.compression.evaluate.evaluator import Evaluator, runner_of
+from sparse8.compression.evaluate.wording import sentence
+from sparse8.compression.float_graph import FloatGraph
+from sparse8.compression.float_model import FloatModel
+from sparse8.compression.options import Options
+from sparse8.compression.progress import Progress, silent, ticker
+from sparse8.compression.prune import error_curves, pruner
+from sparse8.compression.prune.allocation import Choice
+from sparse8.compression.prune.layerwise_fit import Fitted
+from sparse8.compression.quantize.assembly import assembled
+from sparse8.compression.quantize.embedding_tables import with_harmless_int8_tables
+from sparse8.compression.quantize.smoothing import Quantized, quantize_on_samples
+from sparse8.compression.quantize.static_ranges import static_fields
+from sparse8.compression.quantize.weights import quantize_layer
+from sparse8.errors import ParameterError, Sparse8Error, shown
+from sparse8.runtime import build
+from sparse8.spec.model import ModelState
+
+_DISTILLATION_CHECK_ROWS = 6144
+#: A search takes up to this many trials, or more for a model whose trials are quick.
+_TRIALS, _QUICK_TRIALS, _QUICK_WEIGHTS = 5, 8, 2_000_000
+#: Pruning that leaves more than this share of the layers' time is not worth any accuracy.
+_WORTHWHILE = 0.97
+
+
+class AgreementError(Sparse8Error):
+    """No result is as close to the float model as it must be."""
+
+    code = "low_agreement"
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How far a model is quantized. Each departure from plain int8 costs time or space."""
+
+    smooths: bool
+    int8_tables: bool
+    float_layers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    state: ModelState
+    #: The layers that are quantized.
+    layers: Mapping[str, Quantized]
+    precision: Precision
+    choices: Mapping[str, Choice]
+    fitted: Fitted
+    #: The share of the weights of `Pipeline.counted` that are gone, as blocks or as neurons.
+    sparsity: float
+    judge: Callable[[ModelState], Agreement] = field(repr=False)
+    distilled: Distilled | None = None
+
+    @cached_property
+    def agreement(self) -> Agreement:
+        return self.judge(self.state)
+
+    @property
+    def is_pruned(self) -> bool:
+        return any(each.sparsity or each.channels is not None for each in self.choices.values())
+
+
+class Pipeline:
+    """Making one checks the model, the samples and the options. `run` does the long work.
+
+    `needs_chain` says that the result must be a plain chain of layers. `keeps_tables` leaves
+    embedding tables in float.
+    """
+
+    def __init__(
+        self,
+        model: FloatModel,
+        samples: Samples | None,
+        options: Options,
+        progress: Progress = silent,
+        *,
+        needs_chain: bool = False,
+        keeps_tables: bool = False,
+        sweeps: bool = False,
+    ) -> None:
+        self.model, self.samples, self.options, self.progress = model, samples, options, progress
+        self._layers, self._needs_chain = model.graph.layers, needs_chain
+        self._prunes = options.prunes or sweeps
+        self._precision = Precision(
+            smooths=not (needs_chain or model.is_picked or options.static),
+            int8_tables=not keeps_tables,
+        )
+        #: Whether one sparsity is spread over the layers by their sensitivity.
+        self._spreads = len(self._layers) > 1 and len(options.sparsity) < 2 and bool(samples)
+        self._spreads &= not model.is_picked or (options.searches and not options.max_error)
+        self._excluded = _matching(options.exclude, list(self._layers))
+        self._check_options()
+
+        if samples:
+            rows_in = partial(calibration.rows_in, model.program, self._layers)
+            fit_rows = math.inf if options.recover else self._fit_rows
+            self.split, self.task = prepare(
+                model.interface, samples, options.task, rows_in, fit_rows
+            )
+        else:
+            self.split, self.task = made_up_split(model, options.task)
+        self.evaluator = Evaluator(model.run, self.split.held_out, self.task, progress)
+
+    def run(self) -> Result:
+        options = self.options
+        if options.sparsity:
+            result = self.at(options.sparsity)
+        else:
+            result = self._unpruned_above_the_floor()
+            if options.searches:
+                result = self._sparsest(result)
+        if options.recover and result.is_pruned:
+            result = self.distilled(result, options.recover)
+        elif options.recover:
+            warn(f"nothing is pruned, so there is nothing for {option('recover')} to win back")
+        if not self._meets_the_floor(result):
+            raise self._below_the_floor(result)
+        return result
+
+    def at(self, sparsity: Sequence[float]) -> Result:
+        """Pruned to one sparsity, or to one for each layer, and quantized."""
+        choices = self._choices(sparsity)
+        if not any(sparsity):
+            fitted = Fitted(self._layers, {})
+        elif self.samples:
+            fitted = self._pruner.fit(choices, f"Pruning to {max(sparsity):.0%}")
+        else:
+            fitted = pruner.by_magnitude(self._layers, choices)
+        return self._quantized(choices, fitted)
+
+    def distilled(self, result: Result, minutes: float) -> Result:
+        given, start = self._calibration, time.monotonic()
+
+        def show(share: float, so_far: Distilled) -> None:
+            self.progress("Recovering by distillation (Ctrl-C ends it early)", share)
+
+        outcome = Distillation(
+            given.program, given.layers, given.objective, given.sensitivities
+        ).run(
+            result.fitted,
+            self.split.fit,
+            given.first(self.split.held_out, _DISTILLATION_CHECK_ROWS),
+            lambda: (time.monotonic() - start) / (60 * minutes),
+            show,
+        )
+        trained = self._quantized(result.choices, replace(result.fitted, layers=outcome.layers))
+        trained = replace(trained, distilled=outcome)
+        # Training lowers the error, but a count of labels may still move the other way by chance.
+        is_lost = self.options.searches and self._loss(trained) > max(1, self._loss(result))
+        return result if is_lost else trained
+
+    def runner(self, state: ModelState) -> Runner:
+        return runner_of(build(state), self.model.graph.outputs[0])
+
+    @property
+    def counted(self) -> list[str]:
+        """The layers that a sparsity is a share of."""
+        candidates = self._candidates
+        if self._spreads and self._prunes:
+            return self._pruner.prunable
+        if self.model.is_picked or len(self.options.sparsity) > 1:
+            return candidates
+        sizes = {name: self._layers[name].weight.size for name in candidates}
+        return error_curves.large(sizes, self._layers)
+
+    # Pruning
+
+    def _choices(self, sparsity: Sequence[float]) -> dict[str, Choice]:
+        block = self.options.block or error_curves.BLOCKS[0]
+        choices = dict.fromkeys(self._layers, Choice(block))
+        if len(sparsity) > 1:
+            shares = dict(zip(self._layers, sparsity, strict=True))
+            return choices | {name: Choice(block, shares[name]) for name in self._candidates}
+        if self._spreads and sparsity[0]:
+            return choices | self._pruner.allocation(sparsity[0]).choices
+        return choices | dict.fromkeys(self.counted, Choice(block, sparsity[0]))
+
+    def _sparsest(self, unpruned: Result) -> Result:
+        max_error = self.options.max_error
+        if max_error is not None and not unpruned.agreement.error <= max_error:
+            raise ParameterError(
+                f"{option('max_error')} is {shown(max_error)}; it must be at least "
+                f"{unpruned.agreement.error:.3g}, the error of quantizing with no pruning"
+            )
+        if self._loss(unpruned) >= 1 or not self._candidates:
+            return unpruned
+
+        def trial(percent: int) -> Result:
+            return self.at([percent / 100])
+
+        if not self._spreads:
+            return search.by_bisection(unpruned, trial, self._loss)
+        allocation = self._pruner.allocation
+        is_quick = sum(layer.weight.size for layer in self._layers.values()) < _QUICK_WEIGHTS
+        best = search.by_interpolation(
+            unpruned,
+            trial,
+            self._loss,
+            expected=lambda percent: allocation(percent / 100).error,
+            # The expected error is about the relative error, and so is the share of answers lost.
+            first_scale=(max_error or 2 * (1 - (self.options.min_agreement or 0))) ** -2,
+            most_trials=_QUICK_TRIALS if is_quick else _TRIALS,
+        )
+        gains = allocation(best.sparsity).seconds < _WORTHWHILE * allocation(0).seconds
+        return best if gains or max_error else unpruned
+
+    def _loss(self, result: Result) -> float:
+        """1 at the target. Agreement must clear it by a standard error, as luck has a part."""
+        found, options, losses = result.agreement, self.options, []
+        if options.max_error is not None:
+            losses.append(found.error / options.max_error)
+        if options.min_agreement is not None:
+            lost = 1 - found.agreement + found.standard_error
+            losses.append(lost / (1 - options.min_agreement))
+        return max(losses)
+
+    @property
+    def _candidates(self) -> list[str]:
+        """The layers that may be pruned. One that runs several times is only quantized."""
+        dense = {*self._excluded, *self._precision.float_layers}
+        uses = self.model.program.uses
+        return [name for name in self._layers if name not in dense and len(uses[name]) == 1]
+
+    @property
+    def _fit_rows(self) -> int:
+        return (
+            calibration.pruning_rows(self._layers) if self._prunes else calibration.QUANTIZING_ROWS
+        )
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        program = self.model.program
+        return Calibration(program, self._layers, self.split.fit, self._fit_rows, self.progress)
+
+    @cached_property
+    def _pruner(self) -> pruner.Pruner:
+        fit, held_out = self.split.fit.sample_count, self.split.held_out.sample_count
+        share = 0 if self.task.documents else held_out / (fit + held_out)
+        block = self.options.block
+        return pruner.Pruner(self._calibration, self._candidates, block, share, self.progress)
+
+    # Quantizing
+
+    def _quantized(self, choices: Mapping[str, Choice], fitted: Fitted) -> Result:
+        precision, given = self._precision, self.options.block
+        keeps_block = self.model.is_picked or len(self._layers) == 1
+        blocks = {
+            name: given or choice.block
+            for name, choice in choices.items()
+            if choice.sparsity or keeps_block
+        }
+        if self.split.origin == "random":
+            layers = {
+                name: Quantized(quantize_layer(layer, blocks.get(name)))
+                for name, layer in fitted.layers.items()
+            }
+        else:
+            calibrated = self._calibration
+            tick = ticker(self.progress, "Quantizing", len(self._layers))
+            layers = quantize_on_samples(calibrated, fitted.layers, blocks, precision.smooths, tick)
+        floats = {name: fitted.layers[name] for name in precision.float_layers}
+        layers = {name: each for name, each in layers.items() if name not in floats}
+        graph = self._graph_with_int8_tables if precision.int8_tables else self.model.graph
+        if self.options.static:
+            batches = chain(self.split.fit, self.split.held_out)
+            is_chain = graph.is_chain and not floats
+            fields = static_fields(self.model.program, fitted.layers, batches, is_chain)
+            layers = {n: replace(x, state=x.state.replace(**fields[n])) for n, x in layers.items()}
+        state = assembled(graph, layers, floats)
+        return Result(state, layers, precision, choices, fitted, self._removed(layers), self._judge)
+
+    def _removed(self, layers: Mapping[str, Quantized]) -> float:
+        names = [name for name in self.counted if name in layers] or list(layers)
+        states = [layers[name].state for name in names]
+        kept = sum(x.out_features * x.in_features * (1 - x.sparsity) for x in states)
+        return max(0, 1 - kept / sum(self._layers[name].weight.size for name in names))
+
+    @cached_property
+    def _graph_with_int8_tables(self) -> FloatGraph:
+        if self.split.origin == "random":
+            return self.model.graph
+        return with_harmless_int8_tables(self.model, self.split.fit, self.options.max_error)
+
+    def _unpruned_above_the_floor(self) -> Result:
+        """Plain int8 if that is close enough. Else the layers that lose most stay in float."""
+        result = self.at([0])
+        if self._meets_the_floor(result) or self._needs_chain or self.options.static:
+            return result
+        self._precision = Precision(smooths=True, int8_tables=False)
+        if self._precision != result.precision and self.split.origin != "random":
+            result = self.at([0])
+        estimates = result.layers
+        if self.split.origin == "random":
+            estimates = quantize_on_samples(
+                self._calibration, self._layers, {}, False, lambda: None
+            )
+        worst_first = sorted(estimates, key=lambda name: -estimates[name].error)
+        count, most = 0, len(worst_first) // 2
+        while count < most and not self._meets_the_floor(result):
+            count = min(max(count + 1, count * 3 // 2), most)
+            self._precision = replace(self._precision, float_layers=tuple(worst_first[:count]))
+            result = self.at([0])
+        return result
+
+    # Judging
+
+    def _judge(self, state: ModelState) -> Agreement:
+        return self.evaluator.agreement(self.runner(state), "Comparing with the float model")
+
+    def _meets_the_floor(self, result: Result) -> bool:
+        if (floor := self.options.floor) is None:
+            return True
+        # Inputs that are not the user's can only show that a result is clearly below it.
+        benefit = 0 if self.samples else result.agreement.uncertainty
+        return result.agreement.agreement + benefit >= floor
+
+    def _below_the_floor(self, result: Result) -> AgreementError:
+        if result.is_pruned:
+            advice = f"Leave out {option('sparsity')}, to find the most that this model can lose"
+        elif self._needs_chain:
+            advice = "8 bits are too few for a plain chain; only a network can keep layers in float"
+        else:
+            advice = "8 bits are too few for this model"
+        if not self.options.sparsity:
+            advice += f". To take the result as it is, give {option('sparsity', '0')}"
+        return AgreementError(
+            f"the agreement is below the floor of {self.options.floor:g}: "
+            f"{sentence(result.agreement)}. {advice}"
+        )
+
+    def _check_options(self) -> None:
+        options, count = self.options, len(self._layers)
+        if self._needs_chain and not self.model.graph.is_chain:
+            raise ParameterError(
+                "the model is no chain, so the output must be .safetensors or .onnx"
+            )
+        if len(options.sparsity) not in (0, 1, count):
+            raise ParameterError(
+                f"{option('sparsity')} is given {len(options.sparsity)} times for {count} "
+                f"layer{'s' * (count > 1)}; give it once, or once for each layer"
+            )
+        if self._prunes and options.sparsity and not self._candidates:
+            raise ParameterError(
+                "every layer is excluded or runs more than once; none can be pruned"
+            )
+        if self.samples:
+            if self._prunes:
+                pruner.check_widths(self._layers)
+            return
+        needs = {
+            "min_agreement": options.min_agreement,
+            "recover": options.recover,
+            "static": options.static,
+            "max_error": options.max_error and not self.model.is_picked,
+            "sparsity": any(options.sparsity) and self.model.tokenize,
+        }
+        if name := next((name for name, given in needs.items() if given), None):
+            source = option("text" if self.model.tokenize else "calibration")
+            raise ParameterError(f"{option(name)} needs samples: give {source}")
+
+
+def _matching(patterns: Sequence[str], names: Sequence[str]) -> set[str]:
+    """A pattern matches whole dotted parts of a name, and may have `*` and `?`."""
+    found = set()
+    for pattern in patterns:
+        matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matches:
+            raise ParameterError(
+                f"{option('exclude')} is {shown(pattern)}, which matches no layer; "
+                f"they have names such as {shown(names[0])}"
+            )
+        found |= matches
+    return found

@@ -1,0 +1,1 @@
+"""What `compress` and `compare` share: reading sources and samples, progress and reports."""
