@@ -13,6 +13,9 @@ from onnxruntime import quantization
 
 import sparse8
 from benchmarks.models import agreement, zoo
+from sparse8 import formats
+from sparse8.graph import Graph, passes
+from sparse8.graph.analysis.batching import Batching
 from sparse8.runtime.network.steps.onnx_runtime import OnnxRuntimeSubgraph
 
 
@@ -78,6 +81,15 @@ def export(kind, attention, dynamo, opset, path):
     quantization.quantize_dynamic(model, path, ["MatMul", "Gemm"], reduce_range=True)
 
 
+def check_batching(path, kind):
+    graph = Graph.of_network(formats.read_file(path))
+    passes.simplify(graph)
+    batching = Batching(graph)
+    assert batching.is_independent(["y"])
+    padding = batching.padding and (batching.padding.mask, batching.padding.value)
+    assert padding == (None if kind == "vit" else ("attention_mask", 0))
+
+
 @pytest.mark.parametrize(
     ("kind", "attention", "dynamo", "opset"),
     [
@@ -107,6 +119,7 @@ def test_attention_and_norms_are_ours(kind, attention, dynamo, opset, tmp_path, 
     (expected,) = onnxruntime.InferenceSession(path).run(None, inputs)
     # A few values round to the next 8-bit step, which is about 1% of their size.
     assert np.linalg.norm(network(inputs)["y"] - expected) < 0.01 * np.linalg.norm(expected)
+    check_batching(path, kind)
     steps = Counter(step.kind for step in network.profile(inputs))
     assert (steps["attention"], steps["layer norm"]) == (1, 3)
     assert not theirs & {"Softmax", "Attention", "LayerNormalization", "ReduceMean"}
