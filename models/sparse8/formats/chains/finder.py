@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from sparse8.errors import FormatError, shown
+from sparse8.errors import FormatError, NotQuantizedError, shown
 from sparse8.formats.chains.folding import can_follow, check_takes, fold, is_harmless
 from sparse8.formats.chains.operators import Operator
 from sparse8.formats.contents import COMPRESS_HINT, Contents, Entry, cannot_chain
@@ -45,7 +45,7 @@ class ChainFinder:
 
     def contents(self) -> Contents:
         if not self.layers:
-            raise FormatError(f"the graph holds no quantized linear layer; {COMPRESS_HINT}")
+            raise NotQuantizedError(f"the graph holds no quantized linear layer; {COMPRESS_HINT}")
         try:
             chain = self._chain()
         except FormatError as obstacle:
