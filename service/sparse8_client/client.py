@@ -4,13 +4,13 @@ import asyncio
 import os
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 
 import httpx
 
-from sparse8_client import endpoints
+from sparse8_client import endpoints, text
 from sparse8_client.endpoints import ApiRequest, T, Version
 from sparse8_client.errors import ClientError, TransportError
 from sparse8_client.tensors import Inference, shaped_like
@@ -84,14 +84,14 @@ class _BaseClient(Generic[Http]):
             raise TransportError(f"no answer from {url}: {reason}") from cause
 
 
-def _url(text: str) -> httpx.URL:
+def _url(given: str) -> httpx.URL:
     rule = "it must be like http://127.0.0.1:8000"
     try:
-        url = httpx.URL(text)
+        url = httpx.URL(given)
     except httpx.InvalidURL as cause:
         raise ClientError.about("url", f"is not valid ({cause}); {rule}") from None
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
-        raise ClientError.about("url", f"is {text!r}; {rule}")
+        raise ClientError.about("url", f"is {given!r}; {rule}")
     return url
 
 
@@ -146,6 +146,52 @@ class Client(_BaseClient[httpx.Client]):
         """Like `infer`, with the version that answered and an 8-bit output's qparams."""
         return self._send(endpoints.infer(name, x, version, outputs, parameters))
 
+    def embed(
+        self,
+        name: str,
+        texts: Iterable[str],
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = True,
+        normalize: bool | None = None,
+        *,
+        version: Version = None,
+    ) -> text.Floats:
+        """float32 [texts, width], as `TextModel.embed` gives."""
+        call = text.embed(name, version, texts, prompt_name, dimensions, truncate, normalize)
+        return self._send_all(call)
+
+    def rerank(
+        self,
+        name: str,
+        query: str,
+        documents: Iterable[str],
+        raw_scores: bool = False,
+        truncate: bool = True,
+        *,
+        version: Version = None,
+    ) -> text.Floats:
+        """float32 [documents], in their order."""
+        return self._send_all(text.rerank(name, version, query, documents, raw_scores, truncate))
+
+    def classify(
+        self,
+        name: str,
+        texts: Iterable[str | Sequence[str]],
+        raw_scores: bool = False,
+        truncate: bool = True,
+        *,
+        version: Version = None,
+    ) -> text.Floats:
+        """float32 [texts, labels]. The model's metadata names the labels."""
+        return self._send_all(text.classify(name, version, texts, raw_scores, truncate))
+
+    def tag(
+        self, name: str, texts: Iterable[str], truncate: bool = True, *, version: Version = None
+    ) -> text.Entities:
+        """For each text its entities: dicts of `label`, `score`, `start`, `end` and `text`."""
+        return self._send_all(text.tag(name, version, texts, truncate))
+
     def models(self) -> list[dict[str, Any]]:
         """Each version's `name`, `version`, `state`, `bytes`, `created`, `default`, `loaded`."""
         return self._send(endpoints.models())
@@ -168,6 +214,11 @@ class Client(_BaseClient[httpx.Client]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _send_all(self, call: text.TextRequests[T]) -> T:
+        for request in call.requests():
+            self._send(request)
+        return call.result()
 
     def _send(self, call: ApiRequest[T]) -> T:
         attempt = 0
@@ -228,6 +279,50 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     ) -> Inference:
         return await self._send(endpoints.infer(name, x, version, outputs, parameters))
 
+    async def embed(
+        self,
+        name: str,
+        texts: Iterable[str],
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = True,
+        normalize: bool | None = None,
+        *,
+        version: Version = None,
+    ) -> text.Floats:
+        call = text.embed(name, version, texts, prompt_name, dimensions, truncate, normalize)
+        return await self._send_all(call)
+
+    async def rerank(
+        self,
+        name: str,
+        query: str,
+        documents: Iterable[str],
+        raw_scores: bool = False,
+        truncate: bool = True,
+        *,
+        version: Version = None,
+    ) -> text.Floats:
+        return await self._send_all(
+            text.rerank(name, version, query, documents, raw_scores, truncate)
+        )
+
+    async def classify(
+        self,
+        name: str,
+        texts: Iterable[str | Sequence[str]],
+        raw_scores: bool = False,
+        truncate: bool = True,
+        *,
+        version: Version = None,
+    ) -> text.Floats:
+        return await self._send_all(text.classify(name, version, texts, raw_scores, truncate))
+
+    async def tag(
+        self, name: str, texts: Iterable[str], truncate: bool = True, *, version: Version = None
+    ) -> text.Entities:
+        return await self._send_all(text.tag(name, version, texts, truncate))
+
     async def models(self) -> list[dict[str, Any]]:
         return await self._send(endpoints.models())
 
@@ -250,6 +345,11 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    async def _send_all(self, call: text.TextRequests[T]) -> T:
+        for request in call.requests():
+            await self._send(request)
+        return call.result()
 
     async def _send(self, call: ApiRequest[T]) -> T:
         attempt = 0

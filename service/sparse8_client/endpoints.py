@@ -40,16 +40,16 @@ class ApiRequest(Generic[T]):
 def upload(
     name: str, source: Any, format: str | None, layers: str | Sequence[str] | None, force: bool
 ) -> ApiRequest[dict[str, Any]]:
-    path = _model_path(name)
+    path = model_path(name)
     format, body = sources.encode_source(source, format)
     query = {"format": format, "layer": layers or [], **_forced(force)}
     return ApiRequest("PUT", path, _object, query, body=body)
 
 
 def promote(source: str, name: str, version: Version, force: bool) -> ApiRequest[dict[str, Any]]:
-    _model_path(name)
+    model_path(name)
     return ApiRequest(
-        "POST", _model_path(source, version) + "/promote", _object, {"to": name, **_forced(force)}
+        "POST", model_path(source, version) + "/promote", _object, {"to": name, **_forced(force)}
     )
 
 
@@ -77,7 +77,7 @@ def infer(
     pieces = tensors.encode_request(x, outputs, parameters)
     return ApiRequest(
         "POST",
-        _model_path(name, version) + "/infer",
+        model_path(name, version) + "/infer",
         tensors.decode_response,
         headers={tensors.HEADER_LENGTH: str(len(pieces[0]))},
         body=b"".join(pieces),
@@ -89,19 +89,19 @@ def models() -> ApiRequest[list[dict[str, Any]]]:
 
 
 def metadata(name: str, version: Version) -> ApiRequest[dict[str, Any]]:
-    return ApiRequest("GET", _model_path(name, version), _object)
+    return ApiRequest("GET", model_path(name, version), _object)
 
 
 def download(name: str, version: Version, format: str) -> ApiRequest[bytes]:
-    path = _model_path(name, version) + "/weights"
+    path = model_path(name, version) + "/weights"
     return ApiRequest("GET", path, lambda _, body: bytes(body), {"format": format})
 
 
 def delete(name: str, version: Version) -> ApiRequest[None]:
-    return ApiRequest("DELETE", _model_path(name, version), lambda _, body: None)
+    return ApiRequest("DELETE", model_path(name, version), lambda _, body: None)
 
 
-def _model_path(name: str, version: Version = None) -> str:
+def model_path(name: str, version: Version = None) -> str:
     # Checked here too, as "/", "?" or ".." would send the request to another route.
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", name):
         raise ClientError(

@@ -23,7 +23,7 @@ from sparse8.spec import values
 from sparse8_service import example
 from sparse8_service.core import results
 from sparse8_service.core.gil_queue import GilQueue
-from sparse8_service.core.inference.runner import Runner
+from sparse8_service.core.inference.runner import Question, Runner
 from sparse8_service.core.inference.scheduler import Scheduler
 from sparse8_service.core.management import rollout
 from sparse8_service.core.management.converter import Converter
@@ -33,6 +33,8 @@ from sparse8_service.core.monitoring.counters import Report
 from sparse8_service.core.monitoring.metrics import Metrics
 from sparse8_service.core.monitoring.statistics import Statistics
 from sparse8_service.core.request_context import RequestContext
+from sparse8_service.core.text.directory import TextDirectory
+from sparse8_service.core.text.runner import TextRunner
 from sparse8_service.errors import DamagedModelError, UnknownModelError
 from sparse8_service.process.executors import Executors
 from sparse8_service.process.logs import log
@@ -67,8 +69,8 @@ class Service:
             self.executors.calls, settings.max_queue_seconds, self.metrics.count_batch
         )
         self._runner = Runner(settings, scheduler, self.executors.codecs, self._registry.residency)
-        self.infer = self._runner.infer
-        self.infer_all = self._runner.infer_all
+        self.texts = TextRunner(settings, self._runner, self.metrics)
+        self.text_models = TextDirectory(self._registry.entries, self.signature)
         self.classify = self._runner.classify
         self.gil_queue = GilQueue()
         self.previews = Previews(self._registry, self.executors.conversions)
@@ -98,6 +100,7 @@ class Service:
             with suppress(asyncio.CancelledError):
                 await chores
             self.executors.close()
+            self.texts.close()
 
     async def _keep_trimming_heap(self) -> None:
         """Give the system back what a burst of large requests has left in the allocator."""
@@ -133,6 +136,14 @@ class Service:
         context.counters = self.metrics.counters_of(resident)
         self._runner.refuse_early(resident.model, context)
         return resident
+
+    def infer(
+        self, resident: Resident, question: Question, context: RequestContext
+    ) -> Awaitable[results.Answer]:
+        for x in question.inputs.values():
+            if x.dtype.hasobject and resident.model.signature.task:
+                return self.texts.infer(resident, question, context)
+        return self._runner.infer(resident, question, context)
 
     async def signature(self, name: str, version: int | None) -> Signature:
         """A version's signature, without packing it."""
@@ -179,9 +190,9 @@ class Service:
             keys = [(name, each) for each in versions]
         return Statistics.of(await self.metrics.report(), keys)
 
-    async def load(self, name: str, version: int | None) -> None:
+    async def load(self, name: str, version: int | None) -> Resident:
         """Bring a model into memory, or raise the reason why it cannot serve."""
-        await self._registry.get(name, version)
+        return await self._registry.get(name, version)
 
     async def metadata(self, name: str, version: int | None) -> results.ModelMetadata:
         resident = await self._registry.get(name, version)
@@ -251,6 +262,7 @@ class Service:
         self, name: str, stored: bytes, old: Signature | None, warnings: list[str]
     ) -> tuple[results.Uploaded, Published]:
         published, resident = await self._registry.publish(name, stored)
+        self.text_models.note_change()
         model = resident.model
         changes = rollout.changes_between(old, model.signature) if old else []
         warnings = list(dict.fromkeys([*model.details["card"].get("warnings", ()), *warnings]))

@@ -15,6 +15,7 @@ from sparse8_service.http import model_routes, openapi, server_routes
 from sparse8_service.http.middleware import DOCS_ASSETS, Middleware
 from sparse8_service.http.page import routes as page_routes
 from sparse8_service.http.statuses import MethodError, UnknownRouteError
+from sparse8_service.http.text import routes as text_routes
 from sparse8_service.process.settings import Settings
 from sparse8_service.registry.store import open_store
 
@@ -44,9 +45,11 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.include_router(server_routes.router)
     app.include_router(model_routes.router)
+    app.include_router(text_routes.router)
     app.include_router(page_routes.router)
     app.add_middleware(Middleware, settings)
     openapi.complete(app)
+    text_routes.add_schemas(app)
     return app
 
 

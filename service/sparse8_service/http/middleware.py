@@ -18,6 +18,7 @@ from sparse8_service.http.access import Access, Headers
 from sparse8_service.http.infer_route import InferResponse
 from sparse8_service.http.refused_bodies import RefusedBodies, TrackedReceive, closes_after_answer
 from sparse8_service.http.statuses import error_response
+from sparse8_service.http.text.routes import text_response
 from sparse8_service.process.logs import log, logger
 from sparse8_service.process.settings import Settings
 
@@ -52,7 +53,9 @@ class Middleware:
         headers = dict(scope["headers"])
         request_id = self._request_id(headers)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        inference = _INFERENCE.fullmatch(path) if scope["method"] == "POST" else None
+        is_post = scope["method"] == "POST"
+        inference = _INFERENCE.fullmatch(path) if is_post else None
+        text = text_response(path, headers) if is_post and not inference else None
         if closes_after_answer(scope, headers):
             receive = TrackedReceive(receive)
         status = 0
@@ -66,12 +69,16 @@ class Middleware:
             await send(message)
 
         try:
-            scope["may_manage"] = path not in OPEN_PATHS and self._access.check(headers)
+            is_open = path in OPEN_PATHS and not text
+            scope["may_manage"] = not is_open and self._access.check(headers)
             if inference:
                 # The router would do the same, but it takes longer than a small call.
                 version = int(inference[2]) if inference[2] else None
                 response = InferResponse(service, inference[1], version, headers)
                 await response(scope, receive, send_with_id)
+            elif text:
+                scope["route"] = text.route
+                await text(scope, receive, send_with_id)
             else:
                 await self._app(scope, receive, send_with_id)
         except Sparse8Error as refusal:
@@ -87,7 +94,7 @@ class Middleware:
         finally:
             context.claim.release()
 
-        refusal_response = error_response(error) if error and not status else None
+        refusal_response = error_response(error, path, bool(text)) if error and not status else None
         status = refusal_response.status_code if refusal_response else status
         route = "infer" if inference else getattr(scope.get("route"), "name", "other")
         if error and not context.model:

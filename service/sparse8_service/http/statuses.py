@@ -6,6 +6,7 @@ from starlette.responses import Response
 
 from sparse8.errors import Sparse8Error, shown
 from sparse8_service.errors import DisplacedError, OverloadedError, StalledError, as_query
+from sparse8_service.http.text.errors import in_dialect
 
 #: By error code. Any other is bad input, 400.
 _STATUSES = {
@@ -46,10 +47,10 @@ class UnreadError(OverloadedError):
         self.unread = unread
 
 
-def error_response(error: Sparse8Error) -> Response:
+def error_response(error: Sparse8Error, path: str = "", is_text_route: bool = False) -> Response:
     status = _STATUSES.get(error.code, 400)
     fields = {"error": error.spelled(as_query), "code": error.code, **error.details}
-    body = json.dumps(fields, separators=(",", ":"))
+    body = json.dumps(in_dialect(fields, status, path, is_text_route), separators=(",", ":"))
     headers = getattr(error, "headers", _ERROR_HEADERS.get(status, {}))
     if isinstance(error, OverloadedError):
         headers = {"Retry-After": str(error.retry_after)}

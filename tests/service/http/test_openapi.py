@@ -30,7 +30,8 @@ def test_every_body_has_a_schema_and_an_example_that_works(own_server):
     sent = []
     for method in ("put", "post", "get"):
         for path, operations in paths.items():
-            if operation := operations.get(method):
+            # The text routes' examples need text models: tests/service/text runs those.
+            if (operation := operations.get(method)) and "text" not in operation["tags"]:
                 example = None
                 if method != "get" and not path.endswith("/promote"):
                     body = operation["requestBody"]["content"]["application/json"]

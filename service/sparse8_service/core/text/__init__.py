@@ -1,0 +1,1 @@
+"""Inference on texts, for every transport and dialect."""
