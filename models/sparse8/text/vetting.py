@@ -20,6 +20,9 @@ _UNICODE_GROWTH = {"NFKC": 18, "NFKD": 18, "NFC": 4, "NFD": 4, "BertNormalizer":
 _STEP_GROWTH = {"ByteLevel": 4, "Precompiled": 18, "Metaspace": 2}
 #: An escape or a class of characters: something that matches one character.
 _ATOM = re.compile(r"\\[pPx]\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
+#: References to groups, comments and free spacing: what would hide a repeat from these checks.
+_HIDING = re.compile(r"\\[1-9gk]|\(\?[a-z]*[x#~]")
+_REPEATED_GROUP = re.compile(r"\)[*+{]")
 
 
 def vet_tokenizer(definition: str) -> None:
@@ -78,7 +81,7 @@ def _vet_pattern(pattern: str) -> None:
     if len(pattern) > _MAX_PATTERN_CHARACTERS:
         raise _refusal(f"a regular expression has over {_MAX_PATTERN_CHARACTERS} characters")
     skeleton = _ATOM.sub("a", pattern).replace("(?", "(")
-    is_slow = re.search(r"\\[1-9gk]|\(\?[a-z]*[x#~]", pattern) or re.search(r"\)[*+{]", skeleton)
+    is_slow = bool(_HIDING.search(pattern) or _REPEATED_GROUP.search(skeleton))
     # A group with alternatives is one more choice.
     groups = 1
     while groups:

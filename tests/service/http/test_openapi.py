@@ -62,6 +62,7 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(
     )
     command = [Path(sys.executable).with_name("schemathesis"), "run"]
     options = ["--seed=8", "--max-examples=25", "--phases=examples,coverage,fuzzing"]
+    options += ["--exclude-tag=text"]  # tests/peers/text runs those, with text models
     options += [f"--checks={','.join(CHECKS)}", "--suppress-health-check=all", deletes, "DELETE"]
     done = subprocess.run(
         [*command, f"{own_server.url}/openapi.json", *options],

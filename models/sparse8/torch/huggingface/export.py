@@ -68,7 +68,7 @@ class WholeModel(nn.Module):
 class _Probe(NamedTuple):
     inputs: Inputs
     #: PyTorch's outputs, or the reason why it has none.
-    expected: Sequence[Tensor] | str
+    expected: tuple[Tensor, ...] | str
 
 
 def export(whole: WholeModel, tokenizer: TextTokenizer, longest: int) -> Export:
