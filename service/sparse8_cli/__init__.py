@@ -32,7 +32,7 @@ def _reporting(command: Command) -> Command:
     def run(**arguments: Any) -> None:
         from sparse8.advice import handling_warnings
         from sparse8.errors import Sparse8Error
-        from sparse8_cli.terminal.messages import explain
+        from sparse8_cli.terminal.flag_names import explain
 
         warn_once = cache(warn)
         try:

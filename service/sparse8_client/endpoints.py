@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import httpx
 
-from sparse8_client import sources, tensors
+from sparse8_client import tensors, upload_sources
 from sparse8_client.errors import ClientError, ServerError, ServerWarning
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def upload(
     name: str, source: Any, format: str | None, layers: str | Sequence[str] | None, force: bool
 ) -> ApiRequest[dict[str, Any]]:
     path = model_path(name)
-    format, body = sources.encode_source(source, format)
+    format, body = upload_sources.encode_source(source, format)
     query = {"format": format, "layer": layers or [], **_forced(force)}
     return ApiRequest("PUT", path, _object, query, body=body)
 

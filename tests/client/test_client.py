@@ -10,7 +10,7 @@ import pytest
 import sparse8
 from sparse8 import formats
 from sparse8.spec.state import PYTORCH_FIELDS
-from sparse8_client import AsyncClient, ClientError, ServerError, sources
+from sparse8_client import AsyncClient, ClientError, ServerError, upload_sources
 from tests.compression.samples import activations, float_layer
 from tests.formats import graphs
 from tests.servers import running_server
@@ -40,9 +40,9 @@ def test_importing_it_loads_neither_numba_nor_the_library():
 
 
 def test_its_own_tables_agree_with_the_library():
-    assert sources.PYTORCH_FIELDS == PYTORCH_FIELDS
+    assert upload_sources.PYTORCH_FIELDS == PYTORCH_FIELDS
     extensions = {end: row.name for row in formats.FORMATS.values() for end in row.extensions}
-    assert extensions == sources.FORMATS
+    assert extensions == upload_sources.FORMATS
 
 
 def test_every_kind_of_source_uploads_the_same_content(client, name, layer, tmp_path):

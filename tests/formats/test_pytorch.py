@@ -8,14 +8,14 @@ import pytest
 
 from sparse8 import Sparse8Error, formats
 from sparse8.formats.limits import DEFAULT_LIMITS
-from sparse8.formats.pytorch.archive import Archive, Tensor
+from sparse8.formats.pytorch.archive import Archive
 from tests.formats.samples import zipped
 
 
 def view(offset, shape, strides):
     """A tensor over a storage that holds 0 to 11."""
     members = {"a/data.pkl": b"", "a/data/0": np.arange(12, dtype="<i4").tobytes()}
-    tensor = Tensor("torch.IntStorage", "0", offset, shape, strides, None)
+    tensor = PickledTensor("torch.IntStorage", "0", offset, shape, strides, None)
     return Archive(zipped(members), DEFAULT_LIMITS).array(tensor)
 
 

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
-from sparse8.advice import handling_warnings
+from sparse8.advice import handling_warnings, warn
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.formats import json as json
 from sparse8.formats.atomic import write_atomically as write_atomically
 from sparse8.formats.checkpoints.float_chain import find_layers as find_layers
-from sparse8.formats.checkpoints.folders import checkpoint_files as checkpoint_files
-from sparse8.formats.checkpoints.folders import read_checkpoint as read_checkpoint
 from sparse8.formats.checkpoints.picking import layers_named as layers_named
-from sparse8.formats.contents import COMPRESS_HINT as COMPRESS_HINT
+from sparse8.formats.checkpoints.shards import checkpoint_files as checkpoint_files
+from sparse8.formats.checkpoints.shards import read_checkpoint as read_checkpoint
+from sparse8.formats.contents import COMPRESS_HINT
 from sparse8.formats.contents import Contents as Contents
 from sparse8.formats.limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from sparse8.formats.limits import NO_LIMITS as NO_LIMITS
@@ -21,11 +21,11 @@ from sparse8.formats.limits import Limits as Limits
 from sparse8.formats.npy import parse_npy as parse_npy
 from sparse8.formats.npy import parse_npz as parse_npz
 from sparse8.formats.npy import read_array as read_array
+from sparse8.formats.registry import FORMATS as FORMATS
+from sparse8.formats.registry import READABLE as READABLE
+from sparse8.formats.registry import WRITABLE as WRITABLE
+from sparse8.formats.registry import format_of as format_of
 from sparse8.formats.safetensors import read_back as read_back
-from sparse8.formats.table import FORMATS as FORMATS
-from sparse8.formats.table import READABLE as READABLE
-from sparse8.formats.table import WRITABLE as WRITABLE
-from sparse8.formats.table import format_of as format_of
 from sparse8.spec import values
 from sparse8.spec.model import ChainState, ModelState
 from sparse8.spec.state import LayerState
@@ -93,7 +93,10 @@ def write(model: ModelState | Sequence[LayerState], format: str) -> bytes:
 
 def write_file(model: ModelState | Sequence[LayerState], path: str | PathLike[str]) -> None:
     """Replace the file all at once, in the format that its extension names."""
-    write_atomically(path, write(model, format_of(path)))
+    format = format_of(path)
+    write_atomically(path, write(model, format))
+    if isinstance(model, ModelState) and model.metadata and not FORMATS[format].holds_metadata:
+        warn(f"{format} holds only the weights: the model card and any column names are left out")
 
 
 def _likely_format(data: bytes) -> str | None:

@@ -18,7 +18,7 @@ from sparse8.spec.state import LayerState, check_chain
 if TYPE_CHECKING:
     from sparse8.spec.network import NetworkState
 
-COMPRESS_HINT = "prune and quantize float weights with `sparse8 compress`"
+COMPRESS_HINT = "quantize float weights with `sparse8 compress`"
 _MOST_LISTED = 200
 _ENDINGS = " or ".join(f":{activation}" for activation in ACTIVATIONS)
 

@@ -21,10 +21,9 @@ def convert(
     from sparse8_cli.data import check_output
 
     check_output(target, source)
-    target_format = formats.format_of(target)
+    formats.format_of(target)  # an unknown extension need not wait for the read
     model = formats.read_file(source, layer)
-    data = formats.write(model, target_format)
-    formats.write_atomically(target, data)
+    formats.write_file(model, target)
     layers = counted(len(model.named_layers), "layer")
     written = layers if model.kind == "chain" else f"a network of {layers}"
-    say(f"Wrote {written} to {str(target)!r} ({size(len(data))})")
+    say(f"Wrote {written} to {str(target)!r} ({size(target.stat().st_size)})")

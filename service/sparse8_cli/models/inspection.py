@@ -1,6 +1,7 @@
 """What `sparse8 inspect` finds in a file, as the plain values that `--json` prints."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +12,7 @@ from sparse8 import formats
 from sparse8.errors import FormatError, Sparse8Error, shown
 from sparse8.formats import DEFAULT_LIMITS, Contents
 from sparse8.spec import BOUND_FIELDS, ChainState, LayerState, Metadata, ModelState
-from sparse8_cli.terminal.messages import explain
+from sparse8_cli.terminal.flag_names import explain
 
 if TYPE_CHECKING:
     from sparse8.spec.network import NetworkState, TensorSpec
@@ -32,12 +33,11 @@ def examine(path: Path, names: Sequence[str] | None) -> Inspection:
     try:
         contents = formats.scan(path.read_bytes(), format, folder=path.parent)
     except FormatError as refusal:
-        if formats.COMPRESS_HINT not in str(refusal):
-            raise
-        try:
-            return _checkpoint(path, names)
-        except FormatError:
-            raise refusal from None
+        with suppress(FormatError):
+            checkpoint = _checkpoint(path, names)
+            if checkpoint.report["layers"] or checkpoint.report["refusals"]:
+                return checkpoint
+        raise refusal from None
     if names or not contents.network:
         return _layers(contents, names)
     try:

@@ -15,7 +15,7 @@ from sparse8.spec import Array
 from sparse8_cli.data.arrays import InputSpec
 from sparse8_cli.options.server import connect
 from sparse8_cli.terminal import warn
-from sparse8_cli.terminal.messages import explain
+from sparse8_cli.terminal.flag_names import explain
 from sparse8_client import Client, ClientError
 from sparse8_client.tensors import DTYPES
 
@@ -43,7 +43,7 @@ class LocalModel:
         self.features: int | None = getattr(self.model, "in_features", None)
         self.inputs: Sequence[InputSpec] = getattr(self.model, "inputs", ())
         self.columns: Sequence[str] = self.model.metadata.columns or ()
-        self.labels: Sequence[str] = self.model.metadata.labels or ()
+        self.labels: Sequence[str] = self.model.metadata.labels or getattr(self.model, "labels", ())
 
     def run(self, x: Inputs, parameters: Mapping[str, Any]) -> Prediction:
         if isinstance(x, Mapping):

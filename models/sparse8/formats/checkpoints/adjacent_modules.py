@@ -10,8 +10,8 @@ from sparse8.errors import FormatError, shown
 from sparse8.formats.checkpoints.batch_norm import is_batch_norm
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
 from sparse8.formats.checkpoints.picking import Pick, is_ignored
-from sparse8.formats.pytorch import links
-from sparse8.formats.pytorch.modules import Module, join
+from sparse8.formats.pytorch import between_layers
+from sparse8.formats.pytorch.module_tree import Module, join
 from sparse8.spec.activations import NONE
 
 _MOST_NAMED = 8
@@ -25,7 +25,7 @@ class AdjacentModules:
         self._checkpoint = checkpoint
         self._picked = {pick.module for pick in picks if pick.module}
         insides = tuple(f"{module.path}." if module.path else "" for module in self._picked)
-        working = set(links.working(checkpoint.modules))
+        working = set(between_layers.working(checkpoint.modules))
         self._holders = {m.path for m in working if m.has_children and m.tensor_names}
         self._working = [
             module
@@ -49,7 +49,7 @@ class AdjacentModules:
         are_apart = _parent(first.module) != _parent(last.module)
         # With no module between, a state dict's numbers may be those of a ModuleList.
         is_shown = start < end and (modules or first.module.kind)
-        if is_shown and links.in_turn(first.module, last.module):
+        if is_shown and between_layers.in_turn(first.module, last.module):
             hidden = are_apart and not first.module.kind
             steps = _in_turn(first.module, modules, last.name, first.activation, hidden)
             return steps, hidden or _hides_more(first.module, modules)
@@ -82,7 +82,7 @@ class AdjacentModules:
         if not last.module:
             return [*stated]
         if is_whole and not modules:
-            apart = (m for m in self._working if not links.in_turn(last.module, m))
+            apart = (m for m in self._working if not between_layers.in_turn(last.module, m))
             _refuse_left_out([m for m in apart if m not in self._picked], "as well")
         elif is_whole:
             try:
@@ -137,16 +137,21 @@ class AdjacentModules:
             module
             for module in weightless
             if module.kind
-            and (links.in_turn(first.module, module) or links.in_turn(last.module, module))
+            and (
+                between_layers.in_turn(first.module, module)
+                or between_layers.in_turn(last.module, module)
+            )
         ]
-        if certain and (first.activation != NONE or links.is_foreign(certain[0])):
-            links.activation_among(certain, True, last.name, first.activation)
-        links.activation_among(weightless, False, last.name, first.activation)
+        if certain and (first.activation != NONE or between_layers.is_foreign(certain[0])):
+            between_layers.activation_among(certain, True, last.name, first.activation)
+        between_layers.activation_among(weightless, False, last.name, first.activation)
         nearby = [m for m in (*weightless, *self._siblings(first.module)) if not m.tensor_names]
         if first.activation and last.key and not any(_may_be(m, first.activation) for m in nearby):
             _refuse_left_out(list(dict.fromkeys(nearby)), f"beside {shown(first.name)}")
         else:
-            _refuse_left_out([*filter(links.is_foreign, weightless)], f"after {shown(first.name)}")
+            _refuse_left_out(
+                [*filter(between_layers.is_foreign, weightless)], f"after {shown(first.name)}"
+            )
 
     def _check_norms(self, first: Module, last: Module, width: int) -> None:
         """A `forward` may run any norm of the right width between the two."""
@@ -154,7 +159,7 @@ class AdjacentModules:
         siblings = {*self._siblings(first), *self._siblings(last)}
         elsewhere = []
         for place, module in enumerate(self._working):
-            is_placed = self._checkpoint.is_ordered or links.in_turn(first, module)
+            is_placed = self._checkpoint.is_ordered or between_layers.in_turn(first, module)
             is_between = is_placed and start < place < end and module not in self._picked
             if not (is_between or module in siblings) or not self._fits(module, width):
                 continue
@@ -205,7 +210,9 @@ def _in_turn(
     """What a `Sequential` runs after `first`. `hidden`: unlisted modules may follow these."""
     norms = [module for module in modules if _is_norm_beside(first, module)]
     others = [module for module in modules if module not in norms]
-    activation = links.activation_among(others, True, following, stated if others else None)
+    activation = between_layers.activation_among(
+        others, True, following, stated if others else None
+    )
     if not others and stated not in (None, NONE):
         if not hidden:
             raise FormatError(f"the file's activation after it is {NONE}, not {stated}")
@@ -213,8 +220,8 @@ def _in_turn(
     if activation in (None, NONE) or not norms:
         return [*norms, activation or NONE]
     places = {sum(map(is_batch_norm, modules[: modules.index(other)])) for other in others}
-    if len(places) > 1 and all(map(links.activation_of, others)):
-        raise links.cannot_run(others[-1], following)
+    if len(places) > 1 and all(map(between_layers.activation_of, others)):
+        raise between_layers.cannot_run(others[-1], following)
     if len(places) > 1 or (hidden and places != {len(norms)}):
         raise _misplaced(norms[0])
     (place,) = places
@@ -223,18 +230,21 @@ def _in_turn(
 
 def _is_norm_beside(layer: Module | None, module: Module) -> bool:
     """One inside a block with code of its own may be bypassed, so it can't be folded."""
-    return bool(layer and links.in_turn(layer, module)) and is_batch_norm(module)
+    return bool(layer and between_layers.in_turn(layer, module)) and is_batch_norm(module)
 
 
 def _hides_more(first: Module, modules: Sequence[Module]) -> bool:
     """Whether one stated activation can't account for the modules of unknown effect."""
     others = [module for module in modules if not module.tensor_names]
-    is_nested = any(m.has_children or not links.in_turn(first, m) for m in others)
-    return is_nested or (len(others) > 1 and not all(map(links.activation_of, others)))
+    is_nested = any(m.has_children or not between_layers.in_turn(first, m) for m in others)
+    return is_nested or (len(others) > 1 and not all(map(between_layers.activation_of, others)))
 
 
 def _may_be(module: Module, activation: str | None) -> bool:
-    return not links.is_foreign(module) and links.activation_of(module) in (None, activation)
+    return not between_layers.is_foreign(module) and between_layers.activation_of(module) in (
+        None,
+        activation,
+    )
 
 
 def _parent(module: Module) -> str:

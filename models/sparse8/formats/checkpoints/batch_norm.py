@@ -7,8 +7,8 @@ import numpy as np
 from sparse8.advice import option
 from sparse8.errors import FormatError, shown
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
-from sparse8.formats.checkpoints.parameters import Parameters
-from sparse8.formats.pytorch.modules import Module, join
+from sparse8.formats.checkpoints.effective_weights import EffectiveWeights
+from sparse8.formats.pytorch.module_tree import Module, join
 from sparse8.spec import values
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.values import Array
@@ -31,7 +31,7 @@ class BatchNorm:
     @classmethod
     def read(cls, checkpoint: Checkpoint, module: Module, given: float | None) -> "BatchNorm":
         """`given` is the epsilon to use if the file has none, as in a state dict."""
-        parameters = Parameters(checkpoint.tensors)
+        parameters = EffectiveWeights(checkpoint.tensors)
         names = set(module.tensor_names) - {"num_batches_tracked"}
         found = {name: parameters.read(join(module.path, name)) for name in names}
         variance, epsilon = found["running_var"], module.attributes.get("eps")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from sparse8.errors import FormatError, shown
-from sparse8.formats.checkpoints.parameters import Parameters, layer_of, name_in_use
+from sparse8.formats.checkpoints.effective_weights import EffectiveWeights, layer_of, name_in_use
 from sparse8.formats.lazy_tensor import LazyTensor
-from sparse8.formats.pytorch.modules import Module, join
+from sparse8.formats.pytorch.module_tree import Module, join
 from sparse8.formats.pytorch.unpickle import LONGEST_NAME
 
 _NUMBER = re.compile(r"[0-9]{1,9}")
@@ -57,7 +57,7 @@ class Checkpoint:
 
     def matrix(self, layer: str) -> LazyTensor:
         """The layer's weight as the model uses it, in its stored layout."""
-        parameters, key = Parameters(self.tensors), self.layers[layer]
+        parameters, key = EffectiveWeights(self.tensors), self.layers[layer]
         return LazyTensor(*parameters.describe(key), partial(parameters.read, key))
 
 

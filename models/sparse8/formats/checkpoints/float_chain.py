@@ -10,7 +10,7 @@ from sparse8.errors import FormatError, ParameterError, StateError, blaming, sho
 from sparse8.formats.checkpoints.adjacent_modules import AdjacentModules, Step
 from sparse8.formats.checkpoints.batch_norm import BatchNorm
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
-from sparse8.formats.checkpoints.linear import read_layer
+from sparse8.formats.checkpoints.linear_layer import read_layer
 from sparse8.formats.checkpoints.picking import resolve, resolve_ignored
 from sparse8.formats.contents import as_run, unstated_activation
 from sparse8.spec.activations import NONE

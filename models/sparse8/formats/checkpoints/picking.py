@@ -8,9 +8,9 @@ from sparse8.advice import option
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.formats.checkpoints.batch_norm import is_batch_norm
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
-from sparse8.formats.checkpoints.parameters import layer_of, name_in_use
+from sparse8.formats.checkpoints.effective_weights import layer_of, name_in_use
 from sparse8.formats.contents import split_pick
-from sparse8.formats.pytorch.modules import Module
+from sparse8.formats.pytorch.module_tree import Module
 from sparse8.spec import values
 from sparse8.spec.activations import ACTIVATIONS
 

@@ -45,7 +45,7 @@ _MOST_BROADCAST = 2**20
 
 
 @dataclass(frozen=True)
-class Tensor:
+class PickledTensor:
     """A tensor's description, not yet checked against its storage."""
 
     storage: str
@@ -56,7 +56,7 @@ class Tensor:
     quantizer: Any
 
     @classmethod
-    def of(cls, value: Any) -> "Tensor | None":
+    def of(cls, value: Any) -> "PickledTensor | None":
         value = unwrapped(value)
         if not isinstance(value, Instance) or not value.kind.startswith("torch._utils._rebuild_"):
             return None
@@ -126,7 +126,7 @@ class Archive:
         self._folder = name
         return unpickle(self._read(f"{name}.pkl"), self.most_steps)
 
-    def array(self, tensor: Tensor) -> Array:
+    def array(self, tensor: PickledTensor) -> Array:
         if tensor.storage not in _STORAGES:
             raise FormatError(f"a tensor is in a {shown(tensor.storage)}, which is not supported")
         dtype = _STORAGES[tensor.storage]
@@ -158,7 +158,7 @@ class Archive:
             return file.read(member.file_size)
 
 
-def _check_view(tensor: Tensor, stored: int) -> None:
+def _check_view(tensor: PickledTensor, stored: int) -> None:
     layout = (
         f"a tensor has offset {shown(tensor.offset)}, shape {shown(tensor.shape)} "
         f"and strides {shown(tensor.strides)}"

@@ -11,13 +11,13 @@ import numpy as np
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats import npy, tensorfile
-from sparse8.formats.checkpoints.sparse import densify
+from sparse8.formats.checkpoints.sparse_tensors import densify
 from sparse8.formats.lazy_tensor import LazyTensor
 from sparse8.formats.limits import DEFAULT_LIMITS
-from sparse8.formats.pytorch.archive import Archive, Tensor, unwrapped
-from sparse8.formats.pytorch.modules import Module, is_tensor, join, walk
+from sparse8.formats.pytorch.archive import Archive, PickledTensor, unwrapped
+from sparse8.formats.pytorch.module_tree import Module, is_tensor, join, walk
 from sparse8.formats.pytorch.unpickle import Instance
-from sparse8.formats.table import FORMATS
+from sparse8.formats.registry import FORMATS
 from sparse8.spec.values import Array
 
 Part = tuple[dict[str, LazyTensor], list[Module] | None]
@@ -90,14 +90,14 @@ def _pytorch(path: Path) -> Part:
 
 
 def _of_pickled(archive: Archive, value: Any) -> LazyTensor:
-    tensor = Tensor.of(value)
+    tensor = PickledTensor.of(value)
     if tensor and not tensor.quantizer:
         return LazyTensor(tensor.shape, tensor.dtype_name, partial(archive.array, tensor))
     match unwrapped(value):
         case Instance(
             "torch._utils._rebuild_sparse_tensor", (Instance(args=(str(layout),)), tuple(fields))
         ):
-            parts = [part for part in map(Tensor.of, fields) if part]
+            parts = [part for part in map(PickledTensor.of, fields) if part]
             match fields[len(parts) :]:
                 case (Instance("torch.Size", (tuple(shape),)), *_) if len(parts) > 1 and all(
                     type(size) is int for size in shape
@@ -107,7 +107,7 @@ def _of_pickled(archive: Archive, value: Any) -> LazyTensor:
     return LazyTensor((0, 0), "unknown", _refuse_subclass)
 
 
-def _from_pytorch(archive: Archive, layout: str, shape: Any, parts: list[Tensor]) -> Array:
+def _from_pytorch(archive: Archive, layout: str, shape: Any, parts: list[PickledTensor]) -> Array:
     *indices, entries = map(archive.array, parts)
     axes = list(np.atleast_2d(indices[0])) if layout == "coo" else indices
     return densify(layout, shape, axes, entries)

@@ -6,7 +6,7 @@ from typing import Any
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.lazy_tensor import LazyTensor
-from sparse8.formats.pytorch.archive import Tensor
+from sparse8.formats.pytorch.archive import PickledTensor
 from sparse8.formats.pytorch.unpickle import LONGEST_NAME, Instance
 from sparse8.spec.state import PYTORCH_FIELDS
 
@@ -64,8 +64,8 @@ class Module:
         return f"the module {shown(self.path)}" + (f" ({shown(self.class_name)})" * bool(self.kind))
 
     @property
-    def tensors(self) -> dict[str, Tensor]:
-        found = ((name, Tensor.of(value)) for name, value in self.attributes.items())
+    def tensors(self) -> dict[str, PickledTensor]:
+        found = ((name, PickledTensor.of(value)) for name, value in self.attributes.items())
         return {name: tensor for name, tensor in found if tensor}
 
     @property
@@ -92,7 +92,7 @@ def packed_tuple(value: Any) -> tuple[Any, ...] | None:
                 return value
             case tuple((inner, str())):  # __getstate__ adds the class name
                 value = inner
-            case tuple((first, _, *_)) if len(value) <= 6 and (weight := Tensor.of(first)):
+            case tuple((first, _, *_)) if len(value) <= 6 and (weight := PickledTensor.of(first)):
                 return value if len(weight.shape) == 2 else None
             case tuple((Instance() as inner, bool(), _)):  # with `training` and `dtype`
                 value = inner

@@ -8,7 +8,7 @@ from pathlib import Path
 from sparse8.errors import FormatError, blaming, shown
 from sparse8.formats import json
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
-from sparse8.formats.checkpoints.readers import read_part
+from sparse8.formats.checkpoints.tensor_files import read_part
 from sparse8.formats.lazy_tensor import LazyTensor
 from sparse8.formats.limits import DEFAULT_LIMITS
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.contents import cannot_chain
-from sparse8.formats.pytorch.modules import Module, join
+from sparse8.formats.pytorch.module_tree import Module, join
 from sparse8.spec.activations import ACTIVATIONS, GELU, NONE
 
 _IDLE = {

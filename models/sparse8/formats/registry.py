@@ -15,6 +15,7 @@ class Format(NamedTuple):
     module: str
     writable: bool
     holds_networks: bool = False
+    holds_metadata: bool = True
     dense: bool = False
     """Whether it stores the absent blocks too, so that a small model can make a huge file."""
     refers_to_files: bool = False
@@ -31,7 +32,7 @@ _ROWS = (
         "safetensors", (".safetensors",), "sparse8.formats.safetensors", True, holds_networks=True
     ),
     Format("pytorch", (".pt", ".pth", ".ckpt", ".pth.tar"), "sparse8.formats.pytorch", False),
-    Format("qcir", (".qcir",), "sparse8.formats.qcir", True, dense=True),
+    Format("qcir", (".qcir",), "sparse8.formats.qcir", True, holds_metadata=False, dense=True),
     Format(
         "onnx",
         (".onnx",),

@@ -5,8 +5,8 @@ from typing import Any
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.contents import COMPRESS_HINT
-from sparse8.formats.pytorch.archive import Archive, Tensor
-from sparse8.formats.pytorch.modules import Module
+from sparse8.formats.pytorch.archive import Archive, PickledTensor
+from sparse8.formats.pytorch.module_tree import Module
 from sparse8.formats.pytorch.unpickle import Instance, Name
 from sparse8.formats.weights import Weights, qparams_fields
 from sparse8.spec.activations import RELU
@@ -17,7 +17,7 @@ _DYNAMIC_VERSION = 4  # a state dict's only sign of a dynamic Linear; a static o
 
 
 @dataclass
-class Layer:
+class PackedLinear:
     archive: Archive
     module: Module
     packed: tuple[Any, ...]
@@ -25,12 +25,12 @@ class Layer:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        weight = Tensor.of(self.packed[0])
+        weight = PickledTensor.of(self.packed[0])
         return weight.shape if weight else self.packed[-2:]
 
     def decode(self) -> LayerState:
         defaults = self._defaults()
-        if weight := Tensor.of(self.packed[0]):
+        if weight := PickledTensor.of(self.packed[0]):
             bias = self._plain(self.packed[1], "bias")
             return self._weights(weight).to_state(bias, self._block(), **defaults)
         fields = dict(zip(PYTORCH_FIELDS, self.packed, strict=True))
@@ -52,20 +52,20 @@ class Layer:
         return fields | output | self._plain_fields(qparams_fields("input", self.input_qparams))
 
     def _is_dynamic(self, output: dict[str, Any]) -> bool:
-        """A dynamic module has an output pair too, left at (1.0, 0) and never used."""
+        """A dynamic module has output qparams too, left at (1.0, 0) and never used."""
         version = self.module.attributes.get("version")
         if self.module.kind or version is not None:
             return ".dynamic." in self.module.kind or version == _DYNAMIC_VERSION
         return [single(value, name, FormatError) for name, value in output.items()] == [1, 0]
 
     def _may_hide_relu(self, output: dict[str, Any]) -> bool:
-        """A state dict doesn't name a fused ReLU, but a calibrated pair from zero acts as one."""
-        if self.module.kind or not output or not Tensor.of(self.packed[0]):
+        """A state dict doesn't name a fused ReLU, but a calibrated range from zero acts as one."""
+        if self.module.kind or not output or not PickledTensor.of(self.packed[0]):
             return False
         scale, zero_point = (single(value, name, FormatError) for name, value in output.items())
         return bool(zero_point == 0 and scale != 1)
 
-    def _weights(self, weight: Tensor) -> Weights:
+    def _weights(self, weight: PickledTensor) -> Weights:
         match weight.quantizer:
             case (Name("torch.per_tensor_affine"), scales, zero_points):
                 axis = 0
@@ -95,7 +95,7 @@ class Layer:
         return {name: self._plain(value, name) for name, value in fields.items()}
 
     def _plain(self, value: Any, field: str) -> Array | float | None:
-        if tensor := Tensor.of(value):
+        if tensor := PickledTensor.of(value):
             return self.archive.array(tensor)
         if value is None or isinstance(value, int | float):
             return value

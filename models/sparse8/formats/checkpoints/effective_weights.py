@@ -36,7 +36,7 @@ def name_in_use(key: str, tensors: Mapping[str, LazyTensor]) -> str:
     return _PARAMETRIZED.sub(r"\1", key)
 
 
-class Parameters:
+class EffectiveWeights:
     """Reads parameters, and remembers which tensors that took."""
 
     def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:

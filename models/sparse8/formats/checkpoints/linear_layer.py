@@ -9,9 +9,9 @@ import numpy as np
 from sparse8.advice import option
 from sparse8.errors import FormatError, ParameterError
 from sparse8.formats.checkpoints.checkpoint import Checkpoint
-from sparse8.formats.checkpoints.parameters import Parameters
+from sparse8.formats.checkpoints.effective_weights import EffectiveWeights
 from sparse8.formats.checkpoints.picking import Pick, is_ignored, listed
-from sparse8.formats.pytorch.modules import Module, join
+from sparse8.formats.pytorch.module_tree import Module, join
 from sparse8.spec.activations import NONE
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.parameters import QParams, given_qparams
@@ -33,7 +33,7 @@ def read_layer(
     ignored: Collection[str],
 ) -> FloatLayer:
     assert pick.key
-    parameters = Parameters(checkpoint.tensors)
+    parameters = EffectiveWeights(checkpoint.tensors)
     weight = parameters.read(pick.key)
     grid = parameters.grid
     if bias_key := _bias_key(parameters, pick.key):
@@ -49,7 +49,7 @@ def read_layer(
     return replace(layer, grid=None if transposed else grid, input_qparams=input_qparams)
 
 
-def _bias_key(parameters: Parameters, key: str) -> str | None:
+def _bias_key(parameters: EffectiveWeights, key: str) -> str | None:
     owner, _, name = key.rpartition(".")
     keys = [join(owner, re.sub(word, bias, name)) for word, bias in _BIAS_NAMES.items()]
     keys += f"{key}.bias", f"{key}_bias"
@@ -60,7 +60,7 @@ def _refuse_missing_bias(
     checkpoint: Checkpoint, pick: Pick, width: int, ignored: Collection[str]
 ) -> None:
     """A vector beside the layer may be its bias by another name, as `arr_1` is beside `arr_0`."""
-    parameters = Parameters(checkpoint.tensors)
+    parameters = EffectiveWeights(checkpoint.tensors)
     taken = {_bias_key(parameters, key) for key in checkpoint.layers.values()} | {pick.key}
     strays = [
         key
@@ -85,7 +85,7 @@ def _refuse_missing_bias(
 
 
 def _input_qparams(
-    checkpoint: Checkpoint, parameters: Parameters, module: Module | None
+    checkpoint: Checkpoint, parameters: EffectiveWeights, module: Module | None
 ) -> QParams | None:
     """compressed-tensors keeps that of an int8 input, where it is static."""
     keys = [join(module.path, f"input_{name}") for name in ("scale", "zero_point") if module]
@@ -155,7 +155,7 @@ def _layout_of_neighbours(checkpoint: Checkpoint, name: str) -> bool | None:
     """That of the nearest layer of the same family that shows its own."""
     related = sorted({name, *(n for n in checkpoint.layers if _family(n) == _family(name))})
     places = {other: place for place, other in enumerate(related)}
-    parameters = Parameters(checkpoint.tensors)
+    parameters = EffectiveWeights(checkpoint.tensors)
     for other in sorted(related, key=lambda other: abs(places[other] - places[name])):
         key = checkpoint.layers.get(other)
         if not key:

@@ -1,4 +1,4 @@
-"""A quantized PyTorch model's modules as layers: their pairs, and what runs around them."""
+"""A quantized PyTorch model's modules as layers: their qparams, and what runs around them."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -7,10 +7,10 @@ from typing import Any
 
 from sparse8.errors import FormatError
 from sparse8.formats.contents import Contents, Entry
-from sparse8.formats.pytorch import links
+from sparse8.formats.pytorch import between_layers
 from sparse8.formats.pytorch.archive import Archive
-from sparse8.formats.pytorch.layers import Layer, qparams_of
-from sparse8.formats.pytorch.modules import Module
+from sparse8.formats.pytorch.module_tree import Module
+from sparse8.formats.pytorch.packed_linear import PackedLinear, qparams_of
 from sparse8.spec.state import LayerState
 
 
@@ -18,7 +18,7 @@ class QuantizedModel:
     def __init__(self, archive: Archive, modules: Sequence[Module]) -> None:
         self._archive = archive
         self._by_path = {module.path: module for module in modules}
-        self._working = links.working(modules)
+        self._working = between_layers.working(modules)
         self._positions = {m.path or "0": at for at, m in enumerate(self._working) if m.packed}
         if len(self._positions) < sum(bool(module.packed) for module in modules):
             raise FormatError("two of the file's layers have the same path")
@@ -33,8 +33,10 @@ class QuantizedModel:
         for name, position in self._positions.items():
             module = self._working[position]
             quantizer = self._quantizers.get(module)
-            pair = qparams_of(quantizer) if quantizer else _fx_input_qparams(self._by_path, module)
-            layer = Layer(self._archive, module, module.packed or (), pair)
+            qparams = (
+                qparams_of(quantizer) if quantizer else _fx_input_qparams(self._by_path, module)
+            )
+            layer = PackedLinear(self._archive, module, module.packed or (), qparams)
             before = partial(self._decode_before, layer, position)
             entries[name] = Entry(layer.shape, layer.decode, before, unseen or _unseen(module))
         return entries
@@ -42,14 +44,14 @@ class QuantizedModel:
     def _as_chain(self) -> list[str] | None:
         """The picks that give the whole model, if a `Sequential` shows all that it runs."""
         first, last = self._working[0], self._working[-1]
-        if not all(links.in_turn(first, m) and not _unseen(m) for m in self._working):
+        if not all(between_layers.in_turn(first, m) and not _unseen(m) for m in self._working):
             return None
         steps = [module for module in self._working if not _is_quantize(module)]
         if _is_quantize(last) or not steps[0].packed:
             return None
         picks: list[str] = []
         for before, module in pairwise([first, *steps]):
-            activation = links.activation_of(module)
+            activation = between_layers.activation_of(module)
             if module.packed:
                 picks.append(module.path)
             elif not activation or not before.packed or before.is_fused:
@@ -59,23 +61,23 @@ class QuantizedModel:
         return picks
 
     def _decode_before(
-        self, layer: Layer, position: int, following: str, is_stated: bool
+        self, layer: PackedLinear, position: int, following: str, is_stated: bool
     ) -> LayerState:
         state, next_position = layer.decode(), self._positions[following]
         after = self._working[next_position]
         if after in self._quantizers:
-            # The tensor is quantized afresh, with the next layer's input pair.
+            # The tensor is quantized afresh, with the next layer's input qparams.
             state = state.replace(output_scale=None, output_zero_point=None)
         between = [m for m in self._working[position + 1 : next_position] if not _is_quantize(m)]
-        are_in_turn = links.in_turn(layer.module, after)
+        are_in_turn = between_layers.in_turn(layer.module, after)
         if is_stated or any(module.packed for module in between):
             for module in between if are_in_turn else ():
-                if module.packed or links.is_foreign(module):
-                    raise links.cannot_run(module, following)
+                if module.packed or between_layers.is_foreign(module):
+                    raise between_layers.cannot_run(module, following)
             return state
-        activation = links.activation_among(between, are_in_turn, following, None)
+        activation = between_layers.activation_among(between, are_in_turn, following, None)
         if activation and state.activation not in (None, activation):
-            raise links.cannot_run(between[0], following)
+            raise between_layers.cannot_run(between[0], following)
         return state.replace(activation=activation) if activation else state
 
 
@@ -87,7 +89,7 @@ def _unseen(module: Module) -> str | None:
     if module.packed and not module.is_torchs:
         return f"the code of {module.label} is not read"
     if module.packed and ".dynamic." not in module.kind and not qparams_of(module):
-        return "a traced module keeps its output pairs in its code"
+        return "a traced module keeps its output scales in its code"
     return None
 
 
@@ -106,13 +108,13 @@ def _quantizers(modules: Sequence[Module]) -> dict[Module, Module]:
 def _is_quantize(module: Module) -> bool:
     if module.kind:
         return module.class_name == "Quantize"
-    # In a state dict, other modules keep their pair at rank 0, and Quantize at rank 1.
+    # In a state dict, other modules keep their qparams at rank 0, and Quantize at rank 1.
     shapes = {name: tensor.shape for name, tensor in module.tensors.items()}
     return shapes == {"scale": (1,), "zero_point": (1,)} and not module.packed
 
 
 def _fx_input_qparams(by_path: Mapping[str, Module], module: Module) -> tuple[Any, Any] | None:
-    """FX graph mode has no Quantize module; it keeps the pair in the graph's root."""
+    """FX graph mode has no Quantize module; it keeps the qparams in the graph's root."""
     parts = module.path.split(".")
     for depth in range(len(parts)):
         root, prefix = by_path.get(".".join(parts[:depth])), "_".join(parts[depth:])
