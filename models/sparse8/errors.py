@@ -110,6 +110,10 @@ class LaterFormatError(FormatError):
     """A file is from a later release of sparse8."""
 
 
+class NotQuantizedError(FormatError):
+    """A file holds float weights, which must be compressed before they can run."""
+
+
 class LimitError(Sparse8Error):
     """Input is past a stated size limit."""
 

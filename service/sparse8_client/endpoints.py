@@ -60,9 +60,10 @@ def _forced(force: bool) -> dict[str, str]:
 def warn_of(answer: dict[str, Any]) -> dict[str, Any]:
     """Raise the warnings of an upload or a promotion, at the line that asked for it."""
     changes = (
-        f"this changes the inputs or outputs of {answer['name']}: {x}" for x in answer["changes"]
+        f"this changes the inputs or outputs of {answer['name']}: {x}"
+        for x in answer.get("changes", ())
     )
-    for text in (*answer["warnings"], *changes):
+    for text in (*answer.get("warnings", ()), *changes):
         warnings.warn(text, ServerWarning, stacklevel=3)
     return answer
 

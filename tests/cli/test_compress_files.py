@@ -42,8 +42,8 @@ def test_each_layer_takes_its_own_sparsity_and_activation(cli):
     assert "--sparsity is given 3 times for 2 layers" in cli(CHAIN + " --sparsity 0.5" * 3).error
 
 
-def test_a_result_that_is_mostly_error_is_warned_of(cli):
-    assert "warning: the result is mostly error" in cli(f"{CHAIN} --sparsity 0.9").err
+def test_a_result_that_is_poor_is_warned_of(cli):
+    assert "warning: the result is poor" in cli(f"{CHAIN} --sparsity 0.9").err
     assert "warning" not in cli(f"{CHAIN} --sparsity 0").err
 
 
@@ -56,7 +56,7 @@ def test_an_outlier_row_leaves_the_others_as_they_were(cli):
 def test_calibration_comes_as_npz_or_csv(cli):
     def compressed(name):
         assert cli(f"{CHAIN} --sparsity 0.5 --calibration {name}").status == 0
-        return Path("out.json").read_bytes()
+        return json.loads(Path("out.json").read_text())["layers"]
 
     np.save("x.npy", X)
     np.savez_compressed("x.npz", samples=X)
@@ -68,6 +68,7 @@ def test_calibration_comes_as_npz_or_csv(cli):
     expected = compressed("x.npy")
     for name in "x.npz", "bare.csv", "named.csv", "sheet.csv":
         assert compressed(name) == expected, name
+    assert sparse8.load("out.json").metadata.columns == tuple(names.split(","))
 
 
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr", "dia"])

@@ -61,7 +61,7 @@ def test_promote_and_a_change_of_outputs(cli, name):
     sparse8.save(sparse8.compress(np.ones((3, X.shape[-1]), np.float32)), "narrow.json")
     change = f"warning: this changes the inputs or outputs of {name}: the output 'output' was"
     assert change in cli(f"upload {name} narrow.json").err
-    back = cli(f"promote {name}:1 {name}")
+    back = cli(f"promote {name}:1 {name} --force")
     assert back.out == f"{name} is at version 3, which equals {name}:1\n"
     assert f"{change} FP32 [-1, 3]" in back.err
     assert cli(f"promote {name} {name}.copy --json").json["changes"] == []

@@ -1,4 +1,7 @@
+import ast
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +24,13 @@ def test_an_error_carries_its_fields_through_a_pickle():
     assert 'with layers=["NAME", ...],' in str(error)
     fields = [part for part in error.details["parts"] if isinstance(part, dict)]
     assert fields == [{"field": "layers"}, {"field": "layers", "value": "NAME"}]
+
+
+def test_no_flag_is_named_in_the_library():
+    for path in Path(sparse8.__file__).parent.rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        texts = [node.value for node in nodes if isinstance(node, ast.Constant)]
+        assert not [x for x in texts if isinstance(x, str) and re.search(r"--[a-z]{2}", x)], path
 
 
 def test_recorded_warnings_are_also_raised_unless_quiet():

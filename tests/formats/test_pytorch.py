@@ -8,7 +8,7 @@ import pytest
 
 from sparse8 import Sparse8Error, formats
 from sparse8.formats.limits import DEFAULT_LIMITS
-from sparse8.formats.pytorch.archive import Archive
+from sparse8.formats.pytorch.archive import Archive, PickledTensor
 from tests.formats.samples import zipped
 
 

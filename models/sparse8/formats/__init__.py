@@ -1,11 +1,10 @@
 """Files to validated states and back: one module a format, each with `scan` and perhaps `write`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from sparse8.advice import handling_warnings, warn
+from sparse8.advice import warn
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.formats import json as json
 from sparse8.formats.atomic import write_atomically as write_atomically
@@ -29,13 +28,6 @@ from sparse8.formats.safetensors import read_back as read_back
 from sparse8.spec import values
 from sparse8.spec.model import ChainState, ModelState
 from sparse8.spec.state import LayerState
-
-
-@contextmanager
-def advising(caller: str) -> Iterator[list[str]]:
-    texts: list[str] = []
-    with handling_warnings(lambda each: texts.append(each.spelled(lambda _, x: f"layer={x}"))):
-        yield texts
 
 
 def scan(

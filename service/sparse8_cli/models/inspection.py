@@ -1,7 +1,6 @@
 """What `sparse8 inspect` finds in a file, as the plain values that `--json` prints."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sparse8 import formats
-from sparse8.errors import FormatError, Sparse8Error, shown
+from sparse8.errors import FormatError, NotQuantizedError, Sparse8Error, shown
 from sparse8.formats import DEFAULT_LIMITS, Contents
 from sparse8.spec import BOUND_FIELDS, ChainState, LayerState, Metadata, ModelState
 from sparse8_cli.terminal.flag_names import explain
@@ -32,12 +31,11 @@ def examine(path: Path, names: Sequence[str] | None) -> Inspection:
         return _checkpoint(path, names)
     try:
         contents = formats.scan(path.read_bytes(), format, folder=path.parent)
-    except FormatError as refusal:
-        with suppress(FormatError):
-            checkpoint = _checkpoint(path, names)
-            if checkpoint.report["layers"] or checkpoint.report["refusals"]:
-                return checkpoint
-        raise refusal from None
+    except NotQuantizedError as refusal:
+        try:
+            return _checkpoint(path, names)
+        except FormatError:
+            raise refusal from None
     if names or not contents.network:
         return _layers(contents, names)
     try:

@@ -1,6 +1,5 @@
 """Errors and warnings for the command line, where a field is spelled as its flag."""
 
-import re
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -29,21 +28,12 @@ def explain(problem: Exception, parameters: Collection[str]) -> str:
 
     is_remote = isinstance(problem, ServerError)
     parts = getattr(problem, "parts", None) or [str(problem)]
-    if len(parts) == 1 and getattr(problem, "code", None) == "invalid_parameter":
-        parts = _unmarked(parts[0])
     message = spell(parts, partial(_spell, parameters, is_remote))
     if is_remote and (advice := _ADVICE.get(getattr(problem, "code", ""))):
         return f"{message.rsplit('; ', 1)[0]}; {advice}"
     if isinstance(problem, TransportError):
         return f"{message}. Start a server with `sparse8 serve`, or name one with --url"
     return message
-
-
-def _unmarked(message: str) -> list[Any]:
-    """Until the call's parameters and the server's errors carry their fields."""
-    names = r"(?:in|out)put_(?:scale|zero_point)|^(?:dynamic|layers|outputs)(?= is )"
-    pieces = enumerate(re.split(rf"(?<![\w'-])({names})", message))
-    return [{"field": piece} if index % 2 else piece for index, piece in pieces]
 
 
 def _spell(parameters: Collection[str], is_remote: bool, field: str, value: Any) -> str:

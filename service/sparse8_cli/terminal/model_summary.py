@@ -33,8 +33,6 @@ def print_file(report: Report) -> None:
 def _headline(model: Report) -> str:
     """The one figure each for sparsity and size."""
     layers = counted(len(model["layers"]), "layer")
-    if "sparsity" not in model:
-        return f"{model['kind']} with {layers}"
     return f"{model['kind']} with {layers}, {model['sparsity']:.1%} sparse, {size(model['bytes'])}"
 
 
@@ -47,14 +45,25 @@ def print_metadata(model: Report) -> None:
         say("")
         say("Model card")
         for field, value in card.items():
-            if field != "warnings" and (text := _card_value(value)):
+            text = _card_report(value) if field == "report" else _card_value(value)
+            if text and field != "warnings":
                 say(f"  {field}: {text}")
         for warning in card.get("warnings", ()):
             say(f"  warning: {warning}")
 
 
+def _card_report(report: Any) -> str:
+    """Its verdict. The rest is left to --json."""
+    match report:
+        case {"summary": str(summary), "held_out_samples": int(count)} if count:
+            return f"{summary} ({counted(count, 'held-out sample')})"
+        case {"summary": str(summary)}:
+            return summary
+    return _card_value(report)
+
+
 def _card_value(value: Any) -> str:
-    """One line. Tables, such as that of the layers, are left to --json."""
+    """One line, without what is nested more deeply."""
     if isinstance(value, Mapping):
         texts = {key: _card_value(each) for key, each in value.items() if type(each) is not dict}
         return ", ".join(f"{key} {text}" for key, text in texts.items() if text)

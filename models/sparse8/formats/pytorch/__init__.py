@@ -1,6 +1,6 @@
 """PyTorch's `.pt` files, read without PyTorch. Nothing that a pickle names is imported or run."""
 
-from sparse8.errors import FormatError
+from sparse8.errors import FormatError, NotQuantizedError
 from sparse8.formats.contents import COMPRESS_HINT, Contents
 from sparse8.formats.limits import Limits
 from sparse8.formats.pytorch.archive import Archive
@@ -20,5 +20,5 @@ def scan(data: bytes, limits: Limits) -> Contents:
             return Contents(QuantizedModel(archive, constants).entries(obstacle), obstacle)
     problem = "the file holds no quantized linear layer"
     if any(module.tensor_names for module in modules):
-        raise FormatError(f"{problem}. If it is a float model, {COMPRESS_HINT}")
+        raise NotQuantizedError(f"{problem}. If it is a float model, {COMPRESS_HINT}")
     raise FormatError(problem)
