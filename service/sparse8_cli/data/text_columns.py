@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8_cli.data.table import listed, name_key
 
-_TEXT = r"(text|sentence|review|content|body|document|passage|tweet|comment|message)s?"
+_TEXT = (
+    r"(text|sentence|review|content|body|document|passage|tweet|comment|message)s?"
+    r"|(?!label|query|question)\w+_text"
+)
+_NOT_TEXT = re.compile(r"(\w*_)?(id|label)s?")
+_MOST_LABELS = 10
 _FIRST = re.compile(r"query|question|premise|(sentence|text|question)_?[1a]")
 _SECOND = re.compile(rf"{_TEXT}|answer|context|hypothesis|text_pair|(sentence|text|question)_?[2b]")
 _SINGLE = re.compile(rf"{_TEXT}|query|question")
@@ -63,20 +68,26 @@ def choose(
     def is_plain_text(at: int) -> bool:
         return _last_part(names[at]) in ("text", "texts", "query") and has_letters(at)
 
+    def has_few_values(at: int) -> bool:
+        cells = list(cells_of(at))
+        return len(set(map(str, cells))) <= min(_MOST_LABELS, len(cells) // 2)
+
     if pairs is not False:
         first, second = named(_FIRST), named(_SECOND)
         if not first and [_last_part(names[at]) for at in second] == ["text", "text_pair"]:
             return second
         if len(first) == len(second) == 1:
             return first + second
-        if list(names) == ["1", "2"] and has_sentences(0) and has_sentences(1):
+        is_unnamed_pair = list(names) == ["1", "2"] and has_sentences(0) and has_sentences(1)
+        # A reranker's queries repeat. For another model, what repeats may be a label.
+        if is_unnamed_pair and (pairs or not (has_few_values(0) or has_few_values(1))):
             return [0, 1]
     if pairs:
         raise FormatError(
             f"the model takes text pairs, and the columns are {listed(names)}; separate the two "
             "texts of each line with a tab, or give --text-column twice"
         )
-    if len(names) == 1 and has_letters(0):
+    if len(names) == 1 and has_letters(0) and not _NOT_TEXT.fullmatch(_last_part(names[0])):
         return [0]
     if len(single := named(_SINGLE)) == 1:
         return single
@@ -84,6 +95,7 @@ def choose(
     raise FormatError(
         f"say which column has the texts with --text-column; the columns are {', '.join(examples)}"
         + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        + (". If each line is one text, name the file .txt" if names[0] == "1" else "")
     )
 
 

@@ -22,6 +22,7 @@ _TABLE_SUFFIXES = ".csv", ".tsv"
 _COLUMN_NAME = re.compile(r"[^\W\d][\w.-]{0,40}( [\w()#-]{1,20}){0,2}(?<!\.)")
 #: A label or an id at either end of a line, as in `1,Good film` and `Good film,pos`.
 _LABELLED = re.compile(r"^\d+[,;|] |^[\w.-]+[,;|]\S|[,;|]([\w-]+| \d+)$", re.ASCII)
+_FASTTEXT_LABELS = re.compile(r"^(__label__\S+\s+)+")
 _NO_TEXT = "it has no text; it must have one text on each line"
 
 
@@ -154,9 +155,11 @@ def _split_header(
         is_delimited |= is_table and not is_one_column
     if not is_delimited or delimiter == NO_DELIMITER:
         if not is_table:
-            return (lines[0], lines[1:]) if is_header(lines[0].cells) else (None, lines)
+            return _plain_lines(lines, is_header(lines[0].cells), bool(requested))
         delimiter = NO_DELIMITER
     rows = list(table.read_rows(text, delimiter))
+    if delimiter == NO_DELIMITER:
+        _refuse_stray_quotes(rows)
     width = table.most_common(len(row.cells) for row in rows[len(rows) // 2 :]) if rows else 1
     found = None
     for at, row in enumerate(rows[:MOST_TITLE_ROWS]):
@@ -166,6 +169,26 @@ def _split_header(
         if may_be_header and len(row.cells) >= min(width, 2) and is_header(row.cells):
             found = at
     return (None, rows) if found is None else (rows[found], rows[found + 1 :])
+
+
+def _plain_lines(
+    lines: list[Row], may_have_header: bool, is_stated: bool
+) -> tuple[Row | None, list[Row]]:
+    """In a list of keywords, `review` is one of them."""
+    if may_have_header and (is_stated or any(row.cells[0].count(" ") > 2 for row in lines)):
+        return lines[0], lines[1:]
+    return None, [row._replace(cells=[_FASTTEXT_LABELS.sub("", row.cells[0])]) for row in lines]
+
+
+def _refuse_stray_quotes(rows: Sequence[Row]) -> None:
+    """With one column, only its length tells a run of rows from a text of many lines."""
+    spans = {row.line: row.cells[0].count("\n") + 1 for row in rows if "\n" in row.cells[0]}
+    for line, count in spans.items():
+        if count >= max(5, len(rows) / 4) and len(rows) >= 5 * len(spans):
+            raise FormatError(
+                f"a quote on line {line} runs over {count} lines. If each is a text, name the "
+                "file .txt; if they are one, save the texts as JSON Lines"
+            )
 
 
 def _is_header(requested: set[str], cells: Sequence[str]) -> bool:
@@ -218,9 +241,11 @@ def _below_unknown_header(
         is_spaced = rows[at].line < rows[at + 1].line - 1 and at > 0
         if (is_apart and not is_spaced) or all(len(row.cells) < width for row in rows[:at]):
             return rows[at + 1 :]
-    if short[:1] == [0] and not is_stated:
+    is_lone_word = len(short) == 1 and short[0] < 3 and " " not in rows[short[0]].cells[chosen[0]]
+    if (short[:1] == [0] or is_lone_word) and not is_stated:
+        row = rows[short[0]]
         raise FormatError(
-            f"line {rows[0].line} is {shown(rows[0].cells)}, which may be a header or a text; "
+            f"line {row.line} is {shown(row.cells)}, which may be a header or a text; "
             "give --text-column with the column's name, or with its position if there is no header"
         )
     return rows

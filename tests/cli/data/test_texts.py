@@ -32,6 +32,8 @@ FILES = {
     "notepad.txt": LINES.encode("utf-16"),
     "decomposed.txt": unicodedata.normalize("NFD", LINES),
     "copied.txt": LINES.replace(" ", "\N{NO-BREAK SPACE}"),
+    "fasttext.txt": "".join(f"__label__pos {text}\n" for text in TEXTS),
+    "suffix.csv": table([["id", "review_text", "label_text"], *LABELLED[1:]]),
     "header.txt": f"text\n{LINES}",
     "table.txt": table(LABELLED),
     "records.txt": RECORDS,
@@ -92,6 +94,8 @@ def test_pairs(tmp_path):
     ("name", "content", "column"),
     [
         ("labels.txt", "".join(f"{at % 2}\t{x}\n" for at, x in enumerate(TEXTS)) + "1\t\n", "2"),
+        ("stars.txt", "".join(f"{text}\tvery good\n" for text in TEXTS), "1"),
+        ("close.csv", table([["All the opinions of March"], ["said"], *zip(TEXTS)]), "said"),
         ("commas.txt", table([text, "pos"] for text in TEXTS), "1"),
         ("unnamed.csv", table(LABELLED[1:]), "2"),
         ("other_names.csv", table([["n", "opinion", "y"], *LABELLED[1:]]), "opinion"),
@@ -107,6 +111,10 @@ def test_a_column_that_no_name_marks_is_asked_for(tmp_path, name, content, colum
         with pytest.raises(Sparse8Error, match="--text-column"):
             read(tmp_path, name, content, pairs)
     assert read(tmp_path, name, content, columns=[column]) == [(text,) for text in TEXTS]
+
+
+def test_a_keyword_is_no_header(tmp_path):
+    assert read(tmp_path, "a.txt", "review\nred shoes") == [("review",), ("red shoes",)]
 
 
 def test_sentences_with_commas_are_no_table(tmp_path):
@@ -152,6 +160,8 @@ def test_repeats_stay_and_a_missing_text_never_shifts_the_results(tmp_path):
         ("a.txt", b"PK\3\4\0\0", "not text"),
         ("a.csv", "1,2\n3,4\n", "--text-column"),
         ("a.csv", "text,label\n" + "good one,1\n" * 20 + "bad, very bad,0\n", "has 3 cells"),
+        ("a.jsonl", '{"id": "doc-1"}\n{"id": "doc-2"}', "--text-column"),
+        ("a.csv", 'text\n"' + "a b\n" * 9 + 'c"\n' + "d e\n" * 9, "runs over 10 lines"),
         ("a.jsonl", '{"text": "one"}\n{"text"', "not valid JSON"),
     ],
 )
