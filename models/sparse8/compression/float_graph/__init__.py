@@ -2,7 +2,7 @@
 
 graph                     `FloatGraph`, and the ways from it to something that can be stored
 from_onnx, from_layers    make one from an ONNX model, a chain or a traced module
-classifiers               the outputs and class names of scikit-learn's classifiers
+scikit_learn              the class names, outputs and scalers that skl2onnx writes
 layer_folding, token_narrowing, weight_sharing, int8_tables     passes over it
 program, derivatives, gelu    run it forward and backward
 """

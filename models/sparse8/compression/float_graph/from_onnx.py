@@ -9,9 +9,13 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from sparse8.advice import warn
-from sparse8.compression.float_graph.classifiers import class_labels, keep_tensor_outputs
 from sparse8.compression.float_graph.graph import FloatGraph, Layers
 from sparse8.compression.float_graph.layer_folding import fold_neighbours
+from sparse8.compression.float_graph.scikit_learn import (
+    class_labels,
+    keep_tensor_outputs,
+    spell_out_scalers,
+)
 from sparse8.compression.float_graph.token_narrowing import narrow_to_pooled_tokens
 from sparse8.compression.float_graph.weight_sharing import share_weights
 from sparse8.errors import FormatError, shown
@@ -66,6 +70,8 @@ def find_layers(model: ModelProto) -> FloatGraph:
         raise FormatError(f"the graph has a node of the domain {DOMAIN}, which ONNX files lack")
     graph.detach()
     passes.simplify(graph)
+    if spell_out_scalers(graph):
+        passes.infer_types(graph)
     passes.fold_constants_lazily(graph)  # a weight may come from DequantizeLinear
     layers: Layers = {}
     replacements = {}

@@ -82,8 +82,7 @@ _OTHER_ELEMENTWISE = (
 _BY_SAMPLE = (
     *("AveragePool", "Conv", "GlobalAveragePool", "GlobalMaxPool", "GroupNormalization"),
     *("InstanceNormalization", "MaxPool"),
-    *(f"ai.onnx.ml.{name}" for name in ("Binarizer", "Imputer")),
-    *(f"ai.onnx.ml.{name}" for name in ("Normalizer", "OneHotEncoder", "Scaler")),
+    "ai.onnx.ml.OneHotEncoder",
 )
 
 
@@ -275,6 +274,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("ReduceSum", "ReduceL1", "ReduceL2"), partial(_reduction, _is_zero)),
     **dict.fromkeys(("ReduceMean", "ReduceMin", "ArgMax", "ArgMin"), partial(_reduction, None)),
     **dict.fromkeys(_BY_SAMPLE, _by_sample),
+    **{f"ai.onnx.ml.{name}": _with_constants for name in ("Binarizer", "Imputer", "Scaler")},
+    "ai.onnx.ml.Normalizer": _normalization,
     "ai.onnx.ml.ArrayFeatureExtractor": _pick_features,
     "ReduceMax": partial(_reduction, _is_lowest),
     "Cast": _cast,

@@ -1,8 +1,9 @@
-"""skl2onnx ends a classifier in a list of dictionaries, and its labels may be text."""
+"""What skl2onnx writes: class names, scores as a list of dictionaries, and scalers."""
 
+import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from sparse8.graph import Graph
+from sparse8.graph import Graph, Node
 from sparse8.spec.network import ELEMENT_TYPES
 
 _LABEL_ATTRIBUTES = "classlabels_strings", "classlabels_int64s", "classlabels_ints"
@@ -44,3 +45,25 @@ def keep_tensor_outputs(model: ModelProto) -> list[str]:
             dropped.append(output.name)
             graph.output.remove(output)
     return dropped
+
+
+def spell_out_scalers(graph: Graph) -> bool:
+    """ONNX infers no shape past a Scaler, and without ranks no later layer can take its bias.
+
+    Returns whether there was one.
+    """
+    replacements = {}
+    for node in graph.nodes:
+        if node.operator != "ai.onnx.ml.Scaler" or graph.dtype(node.inputs[0]) != "float32":
+            continue
+        offset, scale = node.attribute("offset"), node.attribute("scale")
+        if offset and scale:
+            (x,), (y,) = node.inputs, node.outputs
+            for name, numbers in (("offset", offset), ("scale", scale)):
+                graph.constants.arrays[f"{y}:{name}"] = np.array(numbers, np.float32)
+            replacements[node] = [
+                Node.new("Sub", [x, f"{y}:offset"], f"{y}:centred"),
+                Node.new("Mul", [f"{y}:centred", f"{y}:scale"], y),
+            ]
+    graph.replace_nodes(replacements)
+    return bool(replacements)
