@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import sparse8
 from sparse8 import Network
-from sparse8.errors import ParameterError, StateError, TensorError
+from sparse8.errors import LimitError, ParameterError, StateError, TensorError
 from sparse8.kernels.fork_join import GENERATION
 from sparse8.kernels.threads import THREAD_POOL
 from tests.layers import PAIRS, assert_same, random_input, random_state
@@ -64,6 +65,22 @@ def test_layers_are_exact_in_each_dynamic_mode(stored, given):
     outputs = Network(state)(inputs, dynamic=given)
     for name, expected in meaning(state, inputs, given).items():
         assert_same(outputs[name], expected)
+
+
+def test_samples_are_independent_unless_a_layer_quantizes_them_together():
+    network = Network(state_of(RESIDUAL, dynamic="row"))
+    inputs = {"a": floats(5, WIDTH), "b": floats(5, WIDTH, seed=1)}
+    assert network.plan(inputs).independent
+    assert not network.plan(inputs, dynamic="tensor").independent
+    assert Network(encoder()).plan(tokens(3, 9), dynamic="row").independent
+
+
+def test_a_cancelled_call_stops(network):
+    cancelled, plan = threading.Event(), network.plan(tokens(2, 9))
+    assert_same(network.execute(plan, None, cancelled)["hidden"], network.execute(plan)["hidden"])
+    cancelled.set()
+    with pytest.raises(LimitError, match="cancelled"):
+        network.execute(plan, None, cancelled)
 
 
 def test_bytes_pass_between_layers():

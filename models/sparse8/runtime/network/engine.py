@@ -15,6 +15,7 @@ from sparse8 import formats
 from sparse8.advice import option
 from sparse8.errors import ParameterError, StateError, TensorError, shown
 from sparse8.graph import Graph, passes
+from sparse8.graph.analysis.batching import Batching
 from sparse8.graph.dag import needed_for
 from sparse8.graph.input_rules import InputRules
 from sparse8.kernels.threads import THREAD_POOL
@@ -46,7 +47,7 @@ class NetworkPlan:
     #: Roughly how many seconds one thread needs. It knows little of ONNX Runtime's share.
     cost: float
     #: Whether axis 0 of each input and output counts samples, none of which affects another.
-    independent: bool = False
+    independent: bool
 
 
 class StepTime(NamedTuple):
@@ -85,6 +86,7 @@ class Network(Immutable):
         passes.simplify(graph, self._max_bytes)
         _check_types(graph, state)
         self.rules = InputRules(self.inputs, graph)
+        self._batching = Batching(graph)
         fuse_operators(graph)
         self.layers = MappingProxyType(
             {name: SparseLinear(it) for name, it in state.layers.items()}
@@ -144,7 +146,13 @@ class Network(Immutable):
             for x in arrays.values()
         )
         cost = self._seconds_a_call + rows * self._seconds_a_row
-        return NetworkPlan(arrays, names, dynamic or self.dynamic, cost)
+        dynamic = dynamic or self.dynamic
+        independent = (
+            not (self._is_dynamic and dynamic == "tensor")
+            and self._batching.is_independent(names)
+            and self._batching.applies_to(arrays)
+        )
+        return NetworkPlan(arrays, names, dynamic, cost, independent)
 
     def _chosen_outputs(self, outputs: Any) -> tuple[str, ...]:
         known = ", ".join(map(shown, self._output_names))

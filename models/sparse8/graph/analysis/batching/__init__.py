@@ -131,7 +131,7 @@ def interpret(graph: Graph, padding: Mapping[str, int] | None = None) -> dict[st
 def _apply(graph: Graph, node: Node, known: Mapping[str, Facts]) -> dict[str, Facts]:
     operands = Operands(graph, node, [known.get(name) for name in node.inputs])
     rule = size_rules.RULES.get(node.operator)
-    found = rule(operands) if rule else None
+    found: Facts | list[Facts] | None = rule(operands) if rule else None
     if found is None:
         if node.operator not in _RULES:
             raise UnprovableError
