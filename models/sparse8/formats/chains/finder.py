@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from sparse8.errors import FormatError, NotQuantizedError, shown
-from sparse8.formats.chains.folding import can_follow, check_takes, fold, is_harmless
+from sparse8.formats.chains.folding import can_follow, check_input_qparams, fold, is_harmless
 from sparse8.formats.chains.operators import Operator
 from sparse8.formats.contents import COMPRESS_HINT, Contents, Entry, cannot_chain
 from sparse8.graph.dag import Dag
 from sparse8.spec.parameters import QParams
 from sparse8.spec.state import LayerState
 
-_GLUE = ("recode", "identity", "enter")
-_LONGEST_TAIL = 64
+_BETWEEN_LAYERS = ("requantize", "identity", "quantize")
+_MAX_FOLDED = 64
 _ROUNDS_FLOATS = (
     "the file quantizes only its weight, and sparse8 rounds each row of its input to 8 bits too; "
     "check the accuracy on your own data"
@@ -52,7 +52,7 @@ class ChainFinder:
             entries = {
                 name: Entry(
                     step.shape,
-                    partial(self._decode, step, may_bend=False),
+                    partial(self._decode, step, may_curve=False),
                     partial(self._decode_before, step),
                     caveat=_ROUNDS_FLOATS if step.expects_floats else None,
                 )
@@ -64,7 +64,7 @@ class ChainFinder:
             {
                 names[step]: Entry(
                     step.shape,
-                    partial(self._decode, step, may_bend=True, ahead=ahead),
+                    partial(self._decode, step, may_curve=True, ahead=ahead),
                     caveat=_ROUNDS_FLOATS if step.expects_floats and not ahead else None,
                 )
                 for step, ahead in chain.items()
@@ -74,7 +74,7 @@ class ChainFinder:
     def followers(self, layer: Operator) -> Iterator[Operator]:
         """The steps after a layer, for as long as each is the only user of the one before."""
         step = self._dag.only_consumer(layer.outputs[0])
-        for _ in range(_LONGEST_TAIL):
+        for _ in range(_MAX_FOLDED):
             if step is None or step.role in ("linear", "other"):
                 return
             yield step
@@ -84,15 +84,15 @@ class ChainFinder:
         after = self._dag.only_consumer(step.outputs[0])
         return after is not None and after.role == "linear"
 
-    def _tail(self, layer: Operator, may_bend: bool = True) -> list[Operator]:
+    def _tail(self, layer: Operator, may_curve: bool = True) -> list[Operator]:
         """The layer, and the steps after it that fold into it."""
         tail = [layer]
         for step in self.followers(layer):
-            if step.role == "enter":
+            if step.role == "quantize":
                 # A chain hands on its output's qparams, so later ones must take their place.
-                if self._feeds_layer(step) and not any(each.role == "recode" for each in tail):
+                if self._feeds_layer(step) and not any(each.role == "requantize" for each in tail):
                     break
-            elif not can_follow(tail, step) or (step.bends and not may_bend):
+            elif not can_follow(tail, step) or (step.is_curved and not may_curve):
                 break
             tail.append(step)
         return tail
@@ -115,7 +115,7 @@ class ChainFinder:
             if step.role == "linear":
                 chain[step], ahead = _qparams_ahead(ahead, step), []
                 step = self._tail(step)[-1]
-            elif step.role not in _GLUE:
+            elif step.role not in _BETWEEN_LAYERS:
                 raise FormatError(f"the graph has {step.label}, which a chain can't run there")
             elif step.role != "identity":
                 ahead.append(step)
@@ -138,42 +138,42 @@ class ChainFinder:
                     route = max(route or (), passed, key=len)
                 elif user.role != "linear" and user not in seen:
                     seen.add(user)
-                    pending.append((user, (*passed, user)[:_LONGEST_TAIL]))
-        state = self._decode(layer, may_bend=route is not None)
+                    pending.append((user, (*passed, user)[:_MAX_FOLDED]))
+        state = self._decode(layer, may_curve=route is not None)
         if target and route and not is_stated:
-            kept = state.defaults.qparams("output") or target.takes()
+            kept = state.defaults.qparams("output") or target.input_qparams()
             for step in route:
-                qparams = step.gives() if step.role in _GLUE else None
-                if step.role not in _GLUE or (
+                qparams = step.output_qparams() if step.role in _BETWEEN_LAYERS else None
+                if step.role not in _BETWEEN_LAYERS or (
                     qparams and not (kept and is_harmless(qparams, kept))
                 ):
                     raise cannot_chain(following, step.label)
         return state
 
-    def _decode(self, layer: Operator, may_bend: bool, ahead: QParams | None = None) -> LayerState:
-        tail = self._tail(layer, may_bend)
+    def _decode(self, layer: Operator, may_curve: bool, ahead: QParams | None = None) -> LayerState:
+        tail = self._tail(layer, may_curve)
         last = next(step for step in reversed(tail) if step.role != "identity")
-        written, after = last.gives(), self._dag.only_consumer(tail[-1].outputs[0])
+        written, after = last.output_qparams(), self._dag.only_consumer(tail[-1].outputs[0])
         feeds_layer = self._feeds_layer(tail[-1])
         if written and after and feeds_layer:
-            check_takes(after, written)
+            check_input_qparams(after, written)
         ends_in_floats = not (written or feeds_layer)
-        return fold(tail, layer.takes() or ahead, self._qparams_clip or ends_in_floats)
+        return fold(tail, layer.input_qparams() or ahead, self._qparams_clip or ends_in_floats)
 
 
 def _qparams_ahead(steps: Sequence[Operator], layer: Operator) -> QParams | None:
     """The qparams that stand for these steps, which quantize and dequantize a layer's input."""
     if not steps:
         return None
-    on_the_way = [(steps[0], arriving)] if (arriving := steps[0].takes()) else []
+    on_the_way = [(steps[0], arriving)] if (arriving := steps[0].input_qparams()) else []
     written = arriving
     for step in steps:
-        check_takes(step, written)
-        if written := step.gives():
+        check_input_qparams(step, written)
+        if written := step.output_qparams():
             on_the_way.append((step, written))
     if written:
-        check_takes(layer, written)
-    kept = layer.takes() or (on_the_way[-1][1] if on_the_way else None)
+        check_input_qparams(layer, written)
+    kept = layer.input_qparams() or (on_the_way[-1][1] if on_the_way else None)
     for step, qparams in on_the_way:
         # The numbers of an 8-bit input mean nothing under other qparams.
         if kept and qparams != kept and (arriving or not is_harmless(qparams, kept)):

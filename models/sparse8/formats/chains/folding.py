@@ -37,8 +37,8 @@ def is_harmless(dropped: QParams, kept: QParams) -> bool:
     return low <= kept_low + step and high >= kept_high - step and dropped[0] <= 2 * step
 
 
-def check_takes(step: Operator, written: QParams | None) -> None:
-    if (read := step.takes()) != written:
+def check_input_qparams(step: Operator, written: QParams | None) -> None:
+    if (read := step.input_qparams()) != written:
         raise FormatError(
             f"{step.label} reads its input with the scale and zero point {read}; "
             f"they must be {written}, as written"
@@ -47,9 +47,9 @@ def check_takes(step: Operator, written: QParams | None) -> None:
 
 def can_follow(tail: Sequence[Operator], step: Operator) -> bool:
     """Whether `step` folds into a layer that so far is `tail`: a product, and what follows it."""
-    if step.role in ("recode", "identity") or step.activation == RELU:
+    if step.role in ("requantize", "identity") or step.activation == RELU:
         return True
-    if any(each.bends for each in tail):
+    if any(each.is_curved for each in tail):
         return step.role == "clip" and step.width == 1
     return step.role in ("bias", "clip", "activation") and step.width in (1, *tail[0].shape[:1])
 
@@ -63,31 +63,31 @@ def fold(
     """With `keeps_range`, the range of the output's qparams bounds float output too."""
     layer = tail[0]
     assert layer.weights
-    weights, ending, written = layer.weights(), _Ending(), None
+    weights, epilogue, written = layer.weights(), _Epilogue(), None
     for step in tail:
         if step.role == "identity":
             continue
         if step is not layer:
-            check_takes(step, written)
+            check_input_qparams(step, written)
         if step.bias:
-            ending.add(step.bias())
+            epilogue.add(step.bias())
         if step.bounds:
-            ending.clip(step.bounds())
+            epilogue.clip(step.bounds())
         if step.activation:
-            ending.activate(step.activation)
-        if written := step.gives():
-            ending.round(written)
-    fields = ending.fields(keeps_range) | qparams_fields("input", input_qparams)
-    if input_qparams == layer.takes():
-        fields |= layer.choice
-    bias = ending.bias
+            epilogue.activate(step.activation)
+        if written := step.output_qparams():
+            epilogue.round(written)
+    fields = epilogue.fields(keeps_range) | qparams_fields("input", input_qparams)
+    if input_qparams == layer.input_qparams():
+        fields |= layer.dynamic_fields
+    bias = epilogue.bias
     if bias is not None and bias.size == 1:
         # A view, since an empty weight may claim any number of rows.
         bias = np.broadcast_to(bias, len(weights.matrix))
     return weights.to_state(bias, unpruned_block, **fields)
 
 
-class _Ending:
+class _Epilogue:
     """What has happened to the product so far."""
 
     def __init__(self) -> None:

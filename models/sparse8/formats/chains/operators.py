@@ -10,8 +10,10 @@ from sparse8.spec.activations import RELU
 from sparse8.spec.parameters import QParams
 from sparse8.spec.values import Array
 
-Role = Literal["linear", "bias", "clip", "activation", "recode", "identity", "enter", "other"]
-"""`recode` quantizes or dequantizes a layer's output; `enter` quantizes the next one's input."""
+Role = Literal[
+    "linear", "bias", "clip", "activation", "requantize", "identity", "quantize", "other"
+]
+"""`requantize` quantizes or dequantizes a layer's output, and `quantize` the next one's input."""
 Bounds = tuple[Array | float, Array | float]
 """The least and the greatest value, each for all channels or for each."""
 
@@ -29,8 +31,8 @@ class Operator:
     operator: str
     inputs: Sequence[str]
     outputs: Sequence[str]
-    takes: Callable[[], QParams | None] = nothing
-    gives: Callable[[], QParams | None] = nothing
+    input_qparams: Callable[[], QParams | None] = nothing
+    output_qparams: Callable[[], QParams | None] = nothing
     weights: Callable[[], Weights] | None = None
     bias: Callable[[], Array] | None = None
     bounds: Callable[[], Bounds] | None = None
@@ -39,7 +41,7 @@ class Operator:
     """Of a layer's weight, as `[out, in]`."""
     width: int = 1
     """How many values a bias or a bound has."""
-    choice: Mapping[str, Any] = field(default_factory=dict)
+    dynamic_fields: Mapping[str, Any] = field(default_factory=dict)
     """The state's fields that say how a layer quantizes its input dynamically."""
     inexact: str | None = None
     """Why a network can't take it: in a chain, types, ranks and small roundings may change."""
@@ -55,7 +57,7 @@ class Operator:
         return [name for name in self.outputs if name]
 
     @property
-    def bends(self) -> bool:
+    def is_curved(self) -> bool:
         """Whether it is an activation that bounds can't stand for, as they do for a ReLU."""
         return self.activation not in (None, RELU)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import orjson
 from onnx import ModelProto
 
-from sparse8.errors import FormatError, LimitError, StateError, shown
+from sparse8.errors import FormatError, LimitError, StateError, blaming, shown
 from sparse8.formats import json
 from sparse8.formats.chains.finder import ChainFinder
-from sparse8.formats.contents import Contents, blaming
+from sparse8.formats.contents import Contents
 from sparse8.formats.limits import Limits
 from sparse8.formats.onnx import parsing, upload_checks
 from sparse8.formats.onnx.reader.file_graph import FileGraph

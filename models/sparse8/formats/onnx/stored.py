@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
 
-from sparse8.errors import FormatError, LimitError, StateError, shown
-from sparse8.formats.contents import Contents, Entry, blaming, cannot_chain
+from sparse8.errors import FormatError, LimitError, StateError, blaming, shown
+from sparse8.formats.contents import Contents, Entry, cannot_chain
 from sparse8.formats.limits import Limits
 from sparse8.formats.onnx import parsing, upload_checks
 from sparse8.formats.weights import qparams_fields

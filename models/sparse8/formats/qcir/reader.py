@@ -17,9 +17,9 @@ from sparse8.spec.values import Array
 
 PACKAGE = "qti.aisw"
 _ROLES: dict[str, Role] = {
-    "Quantize": "enter",
-    "Dequantize": "recode",
-    "Convert": "recode",
+    "Quantize": "quantize",
+    "Dequantize": "requantize",
+    "Convert": "requantize",
 }
 LOWER_BOUND, UPPER_BOUND = "ElementWiseMaximum", "ElementWiseMinimum"
 #: QCIR has no field for how a layer quantizes dynamically, so its weight's name ends in these.
@@ -46,8 +46,8 @@ def _step(node: Node, document: Document, prefix: str) -> Operator:
     if node.package != PACKAGE or not inputs or len(outputs) != 1:
         return step
     source, *constants = (document.tensors[index] for index in node.inputs)
-    step.takes = partial(_qparams, source)
-    step.gives = partial(_qparams, document.tensors[node.outputs[0]])
+    step.input_qparams = partial(_qparams, source)
+    step.output_qparams = partial(_qparams, document.tensors[node.outputs[0]])
     if not constants:
         step.activation = activations.of_operator(node.operator)
         step.role = "activation" if step.activation else _ROLES.get(node.operator, "other")
@@ -57,7 +57,7 @@ def _step(node: Node, document: Document, prefix: str) -> Operator:
             step.role, step.inputs, step.shape = "linear", inputs[:1], weight.shape
             step.weights = partial(_weights, weight)
             step.bias = partial(_real, bias[0]) if bias else None
-            step.choice = dict(
+            step.dynamic_fields = dict(
                 field for suffix, field in CHOICE_SUFFIXES.items() if suffix in weight.name
             )
     elif node.operator in (LOWER_BOUND, UPPER_BOUND) and len(constants) == 1:

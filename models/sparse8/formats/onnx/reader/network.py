@@ -46,7 +46,7 @@ def network_of(
     replacements: dict[Node, list[Node]] = {}
     reasons: dict[str, str] = {}
     first_uses: dict[str, str] = {}
-    dynamic, size = _shared_choice(products.values()), 0
+    dynamic, size = _shared_dynamic_mode(products.values()), 0
     for name, product in products.items():
         try:
             state, output, datatypes = _take(product, finder, graph, dynamic)
@@ -89,10 +89,10 @@ def _take(
     product: Product, finder: ChainFinder, graph: Graph, dynamic: str
 ) -> tuple[LayerState, str, dict[str, str]]:
     """The layer, the tensor that it ends in, and its node's datatypes."""
-    input_qparams = product.takes()
+    input_qparams = product.input_qparams()
     if product.inexact:
         raise FormatError(product.inexact)
-    if product.choice.get("dynamic") not in (None, dynamic):
+    if product.dynamic_fields.get("dynamic") not in (None, dynamic):
         raise FormatError("it quantizes its input per row, and other layers per tensor")
     arriving = graph.dtype(product.source)
     if product.reads_bytes and arriving not in _DATATYPES:
@@ -111,12 +111,12 @@ def _take(
 def _exact_followers(product: Product, finder: ChainFinder) -> Iterator[Operator]:
     """Unlike a chain, a network drops no rounding, so a layer ends where it first quantizes."""
     tail: list[Operator] = [product]
-    is_quantized = product.gives() is not None
+    is_quantized = product.output_qparams() is not None
     for step in finder.followers(product):
         if step.role != "identity":
             if is_quantized or step.inexact or not can_follow(tail, step) or not _is_sound(step):
                 return
-            is_quantized = step.role == "recode"
+            is_quantized = step.role == "requantize"
         tail.append(step)
         yield step
 
@@ -124,13 +124,17 @@ def _exact_followers(product: Product, finder: ChainFinder) -> Iterator[Operator
 def _is_sound(step: Operator) -> bool:
     """Whether a step reads floats, and has constants that a layer can hold."""
     with suppress(FormatError):
-        for read in filter(None, (step.gives, step.bias, step.bounds)):
+        for read in filter(None, (step.output_qparams, step.bias, step.bounds)):
             read()
-        return step.takes() is None
+        return step.input_qparams() is None
     return False
 
 
-def _shared_choice(products: Iterable[Product]) -> str:
+def _shared_dynamic_mode(products: Iterable[Product]) -> str:
     """A network has one default for all the layers with dynamic quantization."""
-    modes = {each.choice.get("dynamic") for each in products if each.choice and not each.inexact}
+    modes = {
+        each.dynamic_fields.get("dynamic")
+        for each in products
+        if each.dynamic_fields and not each.inexact
+    }
     return "row" if modes == {"row"} else "tensor"

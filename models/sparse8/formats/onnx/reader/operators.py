@@ -56,9 +56,11 @@ class _Roles:
         unary = partial(replace, step, inputs=[x])
         match node.operator:
             case "QuantizeLinear" if self._are_constant(names[1:3]) and names[1]:
-                return unary(role="recode", gives=partial(graph.qparams, y, *names[1:3]))
+                return unary(
+                    role="requantize", output_qparams=partial(graph.qparams, y, *names[1:3])
+                )
             case "DequantizeLinear" if self._are_constant(names[1:3]) and names[1]:
-                return unary(role="recode", takes=partial(graph.qparams, *names[:3]))
+                return unary(role="requantize", input_qparams=partial(graph.qparams, *names[:3]))
             case "Identity" | "Cast" if x and is_no_op(graph, node):
                 return unary(role="identity")
             case "Clip" if all(graph.constants.width(name) == 1 for name in names[1:3] if name):
@@ -99,8 +101,8 @@ class _Roles:
         if (width := graph.constants.width(bias[0])) is None:
             return None
         step = replace(step, role="bias", inputs=x[:1], width=width)
-        step.takes = partial(graph.qparams, *x)
-        step.gives = partial(graph.qparams, step.outputs[0], *output_qparams)
+        step.input_qparams = partial(graph.qparams, *x)
+        step.output_qparams = partial(graph.qparams, step.outputs[0], *output_qparams)
         return replace(step, bias=partial(graph.real, *bias))
 
     def _clip_bounds(self, node: Node) -> Bounds:

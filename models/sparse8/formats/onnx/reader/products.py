@@ -118,7 +118,7 @@ class Products:
                 x = selection.operands(1)[0]
         if not (decoder := graph.producer(x, "DequantizeLinear")):
             # Rows come nearest to the float product.
-            layer.choice = {"dynamic": "row", **_AS_ONNX}
+            layer.dynamic_fields = {"dynamic": "row", **_AS_ONNX}
             layer.inexact = "its input is not quantized, only its weight"
             layer.expects_floats = True
             return
@@ -127,7 +127,7 @@ class Products:
             self._take_quantizer(layer, quantizer)
             layer.inner += (x,)
             return
-        layer.takes = partial(graph.qparams, *names)
+        layer.input_qparams = partial(graph.qparams, *names)
         if x == layer.source:
             layer.source, layer.reads_bytes = names[0], True
 
@@ -138,19 +138,19 @@ class Products:
     @staticmethod
     def _take_quantizer(layer: Product, quantizer: Node) -> None:
         layer.source = quantizer.operands(1)[0]
-        layer.inputs, layer.choice = [layer.source], _AS_ONNX
+        layer.inputs, layer.dynamic_fields = [layer.source], _AS_ONNX
         layer.inner += tuple(quantizer.outputs)
 
     def _quantized(self, node: Node) -> Product | None:
         """QOperator: one node with all its qparams."""
         graph, names = self._graph, node.operands(9)
         layer = self._layer(node, names[0])
-        layer.takes, layer.reads_bytes = partial(graph.qparams, *names[:3]), True
+        layer.input_qparams, layer.reads_bytes = partial(graph.qparams, *names[:3]), True
         bias, scale, zero_point = (
             names[6:] if node.operator == "com.microsoft.QGemm" else ["", *names[6:8]]
         )
         if scale:
-            layer.gives = partial(graph.qparams, node.outputs[0], scale, zero_point)
+            layer.output_qparams = partial(graph.qparams, node.outputs[0], scale, zero_point)
         if bias and graph.constants.width(bias) is None:
             return None
         if bias:
@@ -166,13 +166,16 @@ class Products:
         graph, layer = self._graph, self._layer(node, node.operands(1)[0])
         if node.operator == "com.microsoft.DynamicQuantizeMatMul":
             _, weight, w_scale, w_zero, bias = node.operands(5)
-            layer.choice = _AS_ONNX
+            layer.dynamic_fields = _AS_ONNX
         else:
             q, weight, scale, w_scale, zero, w_zero, bias = node.operands(7)
             if quantizer := self._dynamic_quantizer(q, scale, zero):
                 self._take_quantizer(layer, quantizer)
             else:
-                layer.takes, layer.reads_bytes = partial(graph.qparams, q, scale, zero), True
+                layer.input_qparams, layer.reads_bytes = (
+                    partial(graph.qparams, q, scale, zero),
+                    True,
+                )
         if graph.constants.width(w_scale) is None or (bias and graph.constants.width(bias) is None):
             return None
         if bias:
@@ -210,7 +213,7 @@ class Products:
     def _dynamic(
         key: tuple[str | None, str | None], layer: Product, names: Mapping[str, str]
     ) -> bool:
-        layer.choice = dict(zip(("dynamic", "dynamic_rule"), key, strict=True))
+        layer.dynamic_fields = dict(zip(("dynamic", "dynamic_rule"), key, strict=True))
         return True
 
     def _static(self, layer: Product, names: Mapping[str, str]) -> bool:
@@ -218,7 +221,10 @@ class Products:
         if quantizer := self._dynamic_quantizer(*qparams):
             self._take_quantizer(layer, quantizer)
             return True
-        layer.takes, layer.reads_bytes = partial(self._graph.qparams, *qparams), "x" not in names
+        layer.input_qparams, layer.reads_bytes = (
+            partial(self._graph.qparams, *qparams),
+            "x" not in names,
+        )
         # Two constant scales match either way round, and the input's is the one that quantized it.
         is_swapped = names["w_scale"] == self._scale_of(names["q"]) != names["scale"]
         return self._graph.constants.width(names["scale"]) == 1 and not is_swapped
@@ -232,7 +238,7 @@ class Products:
             found = rescaled()
             return replace(found, scales=found.scales.astype(np.float64) / qparams()[0])
 
-        layer.takes, layer.weights, layer.reads_bytes = qparams, weights, True
+        layer.input_qparams, layer.weights, layer.reads_bytes = qparams, weights, True
         if "bias" not in names:
             return True
         layer.bias = partial(graph.real, names["bias"], names["w_scale"])
