@@ -38,7 +38,7 @@ def saved(folder, architecture, tokenizer=None, **settings):
     tokenizer = tokenizer or bert_tokenizer()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return model, tokenizer
+    return model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
 def relative(found, expected):
