@@ -7,10 +7,11 @@ import os
 import signal
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 from uvicorn.server import HANDLED_SIGNALS
 
-from sparse8.errors import ParameterError, option
+from sparse8.errors import ParameterError, option, shown
 from sparse8_service import example
 from sparse8_service.process import ports
 from sparse8_service.process.logs import log, log_to_stderr
@@ -23,6 +24,9 @@ def launch(settings: Settings) -> None:
     log_to_stderr(settings.log_level)
     if settings.workers > 1 and os.name != "posix":
         raise ParameterError(f"{option('workers')} is {settings.workers}; on Windows it must be 1")
+    for model in settings.model:  # now, and not after the kernels have compiled
+        if not Path(model.partition("=")[2]).expanduser().is_file():
+            raise ParameterError(f"{option('model')} is {shown(model)}; there is no such file")
     # uvicorn finishes the work in flight, then raises the signal again.
     for stop in HANDLED_SIGNALS:
         signal.signal(stop, lambda *_: sys.exit(0))

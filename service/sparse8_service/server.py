@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, cast
 
 import uvicorn
 
-from sparse8.errors import Sparse8Error
 from sparse8_service.core.service import Service
 from sparse8_service.http.app import create_app
 from sparse8_service.http.connections import Connections
@@ -30,7 +29,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             self._app,
             http=self._connections.protocol,
-            lifespan="on",
+            lifespan="off",
             root_path=settings.root_path,
             ws="none",
             log_config=None,
@@ -52,16 +51,16 @@ class Server(uvicorn.Server):
     def service(self) -> Service:
         return cast(Service, self._app.state.service)
 
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn's own lifespan would turn an error at start into a traceback in the log.
+        async with self._app.router.lifespan_context(self._app):
+            await super().serve(sockets)
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
-        try:
-            # uvicorn takes the sockets one by one, once the app has started.
-            await super().startup(cast("list[socket.socket]", map(ports.listen, sockets)))
-            if self._grpc:
-                await self._grpc.start(self.service)
-        except Sparse8Error:
-            await self.lifespan.shutdown()
-            raise
+        await super().startup([ports.listen(each) for each in sockets])
+        if self._grpc:
+            await self._grpc.start(self.service)
         self._chore = asyncio.create_task(self._connections.keep_closing_late())
         gc.freeze()  # or each full collection would stall requests to walk the libraries
         await self._on_ready()

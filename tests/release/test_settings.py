@@ -1,4 +1,4 @@
-"""Each setting of deployment.md, as a flag and as a variable."""
+"""Each setting of docs/reference/server.md, as a flag and as a variable."""
 
 import gzip
 import json

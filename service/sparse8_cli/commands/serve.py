@@ -11,7 +11,7 @@ from sparse8_service.process.settings import Settings, flag
 
 
 def serve(**flags: Any) -> None:
-    """Serve models over HTTP. Every flag is also a variable, such as SPARSE8_STORE."""
+    """Serve models over HTTP and gRPC. Every flag is also a variable, such as SPARSE8_STORE."""
     try:
         settings = Settings(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
@@ -35,6 +35,9 @@ def _explain(problem: Any) -> str:
 
 def _flag(name: str, field: FieldInfo) -> Any:
     default = field.default
+    if isinstance(default, tuple):
+        repeatable = typer.Option(flag(name), help=field.description, metavar="NAME=FILE")
+        return Annotated[list[str] | None, repeatable]
     is_switch, is_size = isinstance(default, bool), isinstance(default, ByteSize)
     has_default = default and not field.default_factory
     option = typer.Option(

@@ -20,6 +20,8 @@ class Answer:
     outputs: dict[str, Array]
     #: The scale and zero point of each 8-bit output.
     qparams: dict[str, QParams]
+    #: Only for a request of texts.
+    truncated_texts: int | None = None
 
     @property
     def nbytes(self) -> int:

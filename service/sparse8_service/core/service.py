@@ -18,7 +18,7 @@ from contextlib import asynccontextmanager, suppress
 import orjson
 
 from sparse8 import __version__, formats, runtime
-from sparse8.errors import ParameterError, Sparse8Error, option
+from sparse8.errors import ParameterError, Sparse8Error, option, shown
 from sparse8.spec import values
 from sparse8_service import example
 from sparse8_service.core import results
@@ -39,6 +39,7 @@ from sparse8_service.errors import DamagedModelError, UnknownModelError
 from sparse8_service.process.executors import Executors
 from sparse8_service.process.logs import log
 from sparse8_service.process.settings import Settings
+from sparse8_service.registry import conversion
 from sparse8_service.registry.registry import Registry, check_name
 from sparse8_service.registry.residency import SMALL_FILE_BYTES, Resident
 from sparse8_service.registry.signature import Signature, signature_of
@@ -73,7 +74,7 @@ class Service:
         self.text_models = TextDirectory(self._registry.entries, self.signature)
         self.classify = self._runner.classify
         self.gil_queue = GilQueue()
-        self.previews = Previews(self._registry, self.executors.conversions)
+        self.previews = Previews(self._registry, self.executors.conversions, settings)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -86,6 +87,8 @@ class Service:
         if self.settings.example and not await self._registry.leases.live(example.NAME):
             converted = await self._converter.to_stored(orjson.dumps(example.STATE), "json", None)
             await self._registry.publish(example.NAME, converted.stored)
+        for model in self.settings.model:
+            await self._upload_at_start(*model.split("=", 1))
         gc.freeze()  # or each full collection would stop the loop to walk the compiler's objects
         chores = asyncio.gather(
             self._registry.leases.keep_fresh(),
@@ -101,6 +104,21 @@ class Service:
                 await chores
             self.executors.close()
             self.texts.close()
+
+    async def _upload_at_start(self, name: str, file: str) -> None:
+        """The file always wins, since whoever starts the server has said what is to be served."""
+
+        async def read(_: Claim) -> bytes:
+            return await self.executors.conversions.submit(conversion.file_to_stored, file)
+
+        try:
+            uploaded, _ = await self.upload(name, conversion.STORED_FORMAT, None, read, force=True)
+        except (Sparse8Error, OSError) as error:
+            cause = error.template if isinstance(error, Sparse8Error) else error.strerror
+            raise ParameterError(f"{option('model')} {shown(f'{name}={file}')}: {cause}") from None
+        notes = uploaded.model_dump(include={"name", "version", "warnings", "changes"})
+        level = logging.WARNING if uploaded.warnings or uploaded.changes else logging.INFO
+        log(level, "model uploaded", **notes)
 
     async def _keep_trimming_heap(self) -> None:
         """Give the system back what a burst of large requests has left in the allocator."""

@@ -21,6 +21,9 @@ def encode(answer: Answer, id: str, in_stream: bool) -> bytes:
         for name, y in answer.outputs.items()
     ]
     pieces: list[bytes | memoryview] = [_header(answer.name, answer.version, *outputs)]
+    if answer.truncated_texts is not None:
+        count = {"truncated_texts": {"int64_param": answer.truncated_texts}}
+        pieces.append(_Response(parameters=count).SerializeToString())
     if id:
         text = id.encode()
         pieces += wire.prefix(_ID, len(text)), text

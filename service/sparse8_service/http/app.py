@@ -12,7 +12,7 @@ from sparse8 import __version__
 from sparse8.errors import shown
 from sparse8_service.core.service import Service
 from sparse8_service.http import model_routes, openapi, server_routes
-from sparse8_service.http.middleware import DOCS_ASSETS, Middleware
+from sparse8_service.http.middleware import Middleware
 from sparse8_service.http.page import routes as page_routes
 from sparse8_service.http.statuses import MethodError, UnknownRouteError
 from sparse8_service.http.text import routes as text_routes
@@ -39,16 +39,18 @@ def create_app(settings: Settings) -> FastAPI:
         # The middleware counts and logs; FastAPI's own telemetry costs time even when unused.
         telemetry={"tracing": False, "metrics": False, "logs": False},
         redirect_slashes=False,
+        docs_url=None,
         redoc_url=None,
-        static_url=DOCS_ASSETS,
+        static_url=openapi.DOCS_ASSETS,
         exception_handlers={404: _no_route, 405: _no_route},
     )
+    app.include_router(openapi.router)
     app.include_router(server_routes.router)
     app.include_router(model_routes.router)
     app.include_router(text_routes.router)
     app.include_router(page_routes.router)
     app.add_middleware(Middleware, settings)
-    openapi.complete(app)
+    openapi.complete(app, settings.root_path)
     text_routes.add_schemas(app)
     return app
 

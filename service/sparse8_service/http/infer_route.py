@@ -81,9 +81,12 @@ class InferResponse(Response):
             pieces = list(text)
         else:
             pieces = await service.gil_queue.collect(text)
+        truncated = answer.truncated_texts
         del answer, text  # a slow client must keep only the pieces
 
         described = [BINARY, (JSON_LENGTH, b"%d" % sum(map(len, pieces)))] if tail else [JSON]
+        if truncated is not None:
+            described.append((b"x-truncated-texts", b"%d" % truncated))
         pieces += tail
         # Most clients offer a list of encodings unasked, and compressing outlasts the call.
         encoding = headers.get(b"accept-encoding", b"")

@@ -16,13 +16,13 @@ from sparse8_service.core.service import Service
 from sparse8_service.errors import AbandonedError, InternalError
 from sparse8_service.http.access import Access, Headers
 from sparse8_service.http.infer_route import InferResponse
+from sparse8_service.http.openapi import DOCS_ASSETS
 from sparse8_service.http.refused_bodies import RefusedBodies, TrackedReceive, closes_after_answer
 from sparse8_service.http.statuses import error_response
 from sparse8_service.http.text.routes import text_response
 from sparse8_service.process.logs import log, logger
 from sparse8_service.process.settings import Settings
 
-DOCS_ASSETS = "/docs/assets"
 #: The page at / checks the key itself, since a browser sends it in another way.
 OPEN_PATHS = frozenset(
     {"/", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready", "/health"}

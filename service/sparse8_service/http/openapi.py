@@ -1,4 +1,4 @@
-"""The parts of the OpenAPI document that FastAPI cannot infer.
+"""/docs, and the parts of the OpenAPI document that FastAPI cannot infer.
 
 Routes read their bodies themselves: the protocol's clients send no `Content-Type`, and a key must
 be checked first. So the bodies' schemas are declared here.
@@ -6,7 +6,8 @@ be checked first. So the bodies' schemas are declared here.
 
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from pydantic import TypeAdapter
 
 from sparse8.spec import LayerState
@@ -15,6 +16,8 @@ from sparse8_service.http import schemas
 from sparse8_service.http.protocol.messages import InferenceRequest, InferenceResponse
 from sparse8_service.registry.store.versions import NAME_PATTERN
 
+DOCS_ASSETS = "/docs/assets"
+router = APIRouter(include_in_schema=False)
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES = InferenceRequest, InferenceResponse, LayerState, schemas.Chain, schemas.IndexRequest
 _MEANINGS = {
@@ -76,7 +79,20 @@ PROMOTION = {
 INDEX = {"requestBody": {"content": _json(schemas.IndexRequest, example={"ready": True})}}
 
 
-def complete(app: FastAPI) -> None:
+@router.get("/docs")
+async def docs(request: Request) -> Response:
+    """Unless the prefix is known, its links are relative, so that they work under any."""
+    root = request.scope.get("root_path") or "."
+    return get_swagger_ui_html(
+        openapi_url=f"{root}/openapi.json",
+        title="sparse8 API",
+        swagger_js_url=f"{root}{DOCS_ASSETS}/swagger-ui-bundle.js",
+        swagger_css_url=f"{root}{DOCS_ASSETS}/swagger-ui.css",
+        swagger_favicon_url=f"{root}{DOCS_ASSETS}/favicon.png",
+    )
+
+
+def complete(app: FastAPI, root_path: str) -> None:
     """Add the bodies' schemas and the key to the app's document."""
     document = app.openapi()
     _, definitions = TypeAdapter.json_schemas(
@@ -86,6 +102,7 @@ def complete(app: FastAPI) -> None:
     components = document["components"]
     components["schemas"].update(definitions["$defs"])
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["servers"] = [{"url": root_path or "."}]
     document["security"] = [{"key": []}, {}]
     # FastAPI assumes its own 422, which this API never sends.
     del components["schemas"]["HTTPValidationError"], components["schemas"]["ValidationError"]

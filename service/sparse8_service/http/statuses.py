@@ -47,8 +47,12 @@ class UnreadError(OverloadedError):
         self.unread = unread
 
 
+def status_of(error: Sparse8Error) -> int:
+    return _STATUSES.get(error.code, 400)
+
+
 def error_response(error: Sparse8Error, path: str = "", is_text_route: bool = False) -> Response:
-    status = _STATUSES.get(error.code, 400)
+    status = status_of(error)
     fields = {"error": error.spelled(as_query), "code": error.code, **error.details}
     body = json.dumps(in_dialect(fields, status, path, is_text_route), separators=(",", ":"))
     headers = getattr(error, "headers", _ERROR_HEADERS.get(status, {}))

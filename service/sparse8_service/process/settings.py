@@ -1,12 +1,13 @@
 """Everything that configures a server. Each field is a flag and a `SPARSE8_*` variable."""
 
 import re
+from collections.abc import Sequence
 from ipaddress import ip_address
 from typing import Annotated, Literal, Self
 
 import platformdirs
 from pydantic import ByteSize, Field, PositiveInt, SecretStr, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 Size = Annotated[ByteSize, Field(gt=0)]
 MiB = 2**20
@@ -38,6 +39,8 @@ class Settings(BaseSettings):
     """Where models are kept: a directory or s3://bucket/prefix. By default, your data directory."""
     threads: int | None = Field(None, ge=1, le=1024)
     """The threads that one kernel call may use. By default, one for each usable core."""
+    model: Annotated[tuple[str, ...], NoDecode] = ()
+    """NAME=FILE: upload this file at start. Repeat it, or separate several with commas."""
     example: bool = False
     """Upload a small layer named 'example', and print a request to try."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -50,12 +53,12 @@ class Settings(BaseSettings):
     no_auth: bool = False
     """Serve other machines with no key."""
     allowed_hosts: str = ""
-    """With no key: the server's own host names besides localhost, separated by commas."""
+    """With no key: your host names besides localhost, or a proxy's HOST:PORT. Use commas."""
 
     max_memory: Size = ByteSize(4 * GiB)
-    """Past this many bytes of packed models, the least recently used leave memory."""
+    """The memory for loaded models. Past it, the least recently used are unloaded."""
     max_queue_bytes: Size = ByteSize(512 * MiB)
-    """Past this many bytes of inputs and outputs in flight, inference gets 503."""
+    """The memory for the inputs and outputs of requests in flight. Past it, they get 503."""
     max_queue_seconds: float = Field(10, gt=0, le=86_400)
     """The longest that inference waits to start. A request that would wait longer gets 503."""
     max_uploads: PositiveInt = 2
@@ -86,6 +89,19 @@ class Settings(BaseSettings):
     """The most layers in a model."""
     max_json_depth: PositiveInt = 32
     """The deepest nesting in a JSON body."""
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _split_models(cls, given: str | Sequence[str]) -> list[str]:
+        """A comma starts another model only if a name and = follow it."""
+        texts = [given] if isinstance(given, str) else given
+        models = [each for text in texts for each in re.split(r",\s*(?=[\w.-]+=)", text)]
+        names = [each.partition("=")[0] for each in models]
+        if not all(re.fullmatch(r"[^=]+=.+", each) for each in models):
+            raise ValueError("it must be NAME=FILE, such as search=minilm.safetensors")
+        if len(set(names)) < len(names):
+            raise ValueError("a name may have only one file")
+        return models
 
     @field_validator("root_path")
     @classmethod

@@ -1,6 +1,7 @@
 """Between users' files and the stored form. Nothing here imports Numba, so a child starts fast."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from sparse8 import formats
@@ -34,6 +35,11 @@ def to_stored(
         )
     stored = formats.write(model, STORED_FORMAT)
     return Converted(stored, model.kind == "network", signature_of(model), warnings)
+
+
+def file_to_stored(path: str) -> bytes:
+    """For a file of the server's own machine, which may refer to others beside it."""
+    return formats.write(formats.read_file(Path(path).expanduser()), STORED_FORMAT)
 
 
 def read_stored(stored: bytes) -> ModelState:

@@ -93,7 +93,7 @@ class Supervisor:
         failed_starts = 0
         while not self._stopping.is_set():
             try:
-                served = await self._fill(slot, example=not first.filled_once.is_set())
+                served = await self._fill(slot, is_first=not first.filled_once.is_set())
             except OSError as error:
                 served, slot.failure = False, f"a worker cannot be started: {error.strerror}"
             if served or self._stopping.is_set():
@@ -109,7 +109,7 @@ class Supervisor:
                 self._failure = slot.failure
                 self._stop()
 
-    async def _fill(self, slot: _Slot, example: bool) -> bool:
+    async def _fill(self, slot: _Slot, is_first: bool) -> bool:
         """Run one process to its end, and return whether it came to serve."""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -118,7 +118,9 @@ class Supervisor:
                 *_WORKER, *map(str, files), pass_fds=files, stdin=asyncio.subprocess.PIPE
             )
         assert process.stdin
-        settings = self._settings.model_copy(update={"example": self._settings.example and example})
+        # A later worker must not undo what has been uploaded or deleted since the start.
+        uploads = {} if is_first else {"example": False, "model": ()}
+        settings = self._settings.model_copy(update=uploads)
         process.stdin.write(pickle.dumps((settings, slot.report)))  # keys stay out of `ps`
         process.stdin.close()
         slot.failure = None

@@ -1,9 +1,14 @@
 import socket
+from contextlib import nullcontext
 
 import httpx
 import pytest
 
+from sparse8_service.errors import ForbiddenError
 from sparse8_service.example import REQUEST, STATE
+from sparse8_service.http.access import Access
+from sparse8_service.http.page.sign_in import cookie_of
+from sparse8_service.process.settings import Settings
 from tests.servers import running_server
 from tests.service.calls import assert_refused, connect
 
@@ -117,13 +122,31 @@ def test_no_auth_serves_any_host_name_but_only_listed_pages():
         assert status("b.example", page=True) == 200
 
 
+@pytest.mark.parametrize(
+    ("origin", "site", "is_allowed"),
+    [
+        ("http://localhost:8080", "same-origin", True),
+        ("http://localhost:8080", "same-site", False),
+        ("http://localhost:8080", "", False),
+        ("https://foreign.example", "same-origin", False),
+        ("http://proxy.example:8080", "", True),
+        ("http://proxy.example:9090", "", False),
+    ],
+)
+def test_pages_behind_a_proxy_that_replaces_the_host(origin, site, is_allowed):
+    access = Access(Settings(allowed_hosts="proxy.example:8080"))
+    headers = {b"host": b"127.0.0.1:8000", b"origin": origin.encode()}
+    with nullcontext() if is_allowed else pytest.raises(ForbiddenError):
+        access.check(headers | {b"sec-fetch-site": site.encode()})
+
+
 def test_the_page_takes_either_key_and_its_cookie_opens_nothing_else(keyed):
     with connect(keyed, INFER_KEY) as http:
         page = http.get("/").text
         assert "Bearer $SPARSE8_API_KEY" in page
         assert "key-that" not in page
     with connect(keyed) as http:
-        forged = {"Cookie": f"sparse8-page={API_KEY}"}
+        forged = {"Cookie": f"{cookie_of(API_KEY)[0]}={API_KEY}"}
         for locked in (
             http.get("/"),
             http.get("/", headers=forged),

@@ -129,9 +129,9 @@ def test_a_bad_parameter(http, field, value, found):
         ({"data": [256] * 8}, ["data[0] is 256;", "0 to 255"]),
         ({"data": [0] * 7 + [1.5]}, ["data[7] is 1.5"]),
         ({"data": [0] * 7 + [True]}, ["data[7] is True"]),
-        ({"data": [[0] * 7 + ["1"]]}, ["data[7] is '1'"]),
+        ({"data": [[0] * 7 + ["1"]]}, ["data[7] is a string"]),
         ({"data": [[1] * 4, [2] * 4]}, ["depth 0", "list of 1"]),
-        ({"data": "AAAA"}, ["data is 'AAAA'"]),
+        ({"data": "AAAA"}, ["data is a string"]),
         ({"data": None}, ["data"]),
         ({"datatype": "INT8", "data": [128] * 8}, ["128", "-128 to 127"]),
         ({"datatype": "FP16", "data": [1e5] * 8}, ["100000", "float16"]),
@@ -205,7 +205,7 @@ def test_bad_compression(http, encoding, spoil, word):
 
 
 def test_unknown_routes_and_methods(http):
-    assert_refused(http.get("/v1/models"), 404, "unknown_route")
+    assert_refused(http.get("/v3/models"), 404, "unknown_route")
     response = http.post(MODEL)
     assert_refused(response, 405, "method_not_allowed")
     assert response.headers["allow"] == "GET, PUT, DELETE"

@@ -69,7 +69,7 @@ def test_the_example_replaces_no_model(server, http):
 
 
 def test_the_manual_lists_every_setting_and_metric(http):
-    manual = (Path(__file__).parents[3] / "docs/guides/deployment.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/server.md").read_text()
     metrics = [
         line.split()[2] for line in http.get("/metrics").text.splitlines() if "TYPE sp" in line
     ]

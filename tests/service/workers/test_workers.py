@@ -1,10 +1,14 @@
 import os
+import re
 import signal
 import socket
 import subprocess
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -14,9 +18,19 @@ import pytest
 import sparse8_client
 from sparse8_service.process.settings import Settings
 from sparse8_service.workers.worker import share_of
-from tests.servers import COMMAND, clean_environment, eventually, running_server
-from tests.service.calls import ask, connect, mark_of, marked, metric, request_of, upload
-from tests.service.grpc.calls import dial
+from tests.servers import COMMAND, clean_environment, eventually, running_server, with_patch
+from tests.service.calls import (
+    ask,
+    connect,
+    file_of,
+    mark_of,
+    marked,
+    metric,
+    post,
+    request_of,
+    upload,
+)
+from tests.service.grpc.calls import dial, refusal_of
 from tests.service.lookups import FEED, lookup
 from tests.service.workers.churn import Churn, replace_a_worker, worker_ids
 
@@ -75,6 +89,46 @@ def test_counts_cover_both_workers_and_outlive_one(pair, name):
         assert metric(second, "sparse8_workers") == 2
 
 
+def test_the_page_the_statistics_and_the_metrics_agree_with_the_clients(pair, name):
+    def shown(http):
+        page = http.get(f"/?model={name}&version=1").text
+        rows = [
+            re.findall(f'"{label}" class="number">(.*?)<', page) for label in ("Answered", "Failed")
+        ]
+        return [tuple(map(int, row)) for row in zip(*rows, strict=True)][::-1]
+
+    def in_statistics(http):
+        versions = http.get(f"/v2/models/{name}/stats").json()["model_stats"]
+        counts = [each["inference_stats"] for each in versions]
+        return [(each["success"]["count"], each["fail"]["count"]) for each in counts]
+
+    def too_large():
+        headers = {"Content-Length": str(2**31), "Expect": "100-continue"}
+        with closing(HTTPConnection(urlsplit(pair.url).netloc)) as connection:
+            connection.request("POST", f"/v2/models/{name}/versions/1/infer", headers=headers)
+            return connection.getresponse().status
+
+    (folder := Path(pair.store, "models", name)).mkdir()
+    (folder / "1.safetensors").write_bytes(file_of(marked(1)))
+    (folder / "2.safetensors").write_bytes(b"damaged")
+    sound, statuses = f"{name}/versions/1", Counter()
+    with to_each_worker(pair) as both:
+        for _ in both:
+            statuses[too_large()] += 1  # before any worker has heard of the model
+        for http in both:
+            statuses[ask(http, sound).status_code] += 1
+            statuses[post(http, sound, np.zeros(5, np.float32)).status_code] += 1
+            statuses[ask(http, name).status_code] += 1
+            statuses[ask(http, f"{name}/versions/3").status_code] += 1
+        with dial(pair) as rpc:
+            assert refusal_of(rpc.infer, name, np.zeros(4, np.float32))[0] == "DATA_LOSS"
+        assert statuses == {200: 2, 400: 2, 404: 2, 413: 2, 500: 2}
+        for http in both:
+            assert shown(http) == in_statistics(http) == [(2, 4), (0, 3)]
+            assert metric(http, "sparse8_request_seconds_count", model=name) == 2
+            assert metric(http, "sparse8_model_failures_total", model=name) == 7
+
+
 def test_a_network_is_staged_promoted_and_rolled_back_with_no_failed_call(pair, name):
     done, seen = threading.Event(), []
 
@@ -125,6 +179,20 @@ def test_a_worker_that_cannot_start_is_one_line_of_error(tmp_path):
     ended = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
     (line,) = ended.stderr.splitlines()
     assert (ended.returncode, line[:14]) == (1, "error: --store")
+
+
+def test_a_supervisor_whose_workers_cannot_start_again_exits_with_the_cause(tmp_path):
+    impatient = with_patch(
+        "from sparse8_service.workers import supervisor as s; s._MAX_FAILED_STARTS = 1"
+    )
+    store = tmp_path / "store"
+    with running_server("--workers=2", "--store", store, prefix=impatient) as server:
+        store.rename(tmp_path / "moved")
+        store.touch()
+        for pid in worker_ids(server):
+            os.kill(pid, signal.SIGKILL)
+        assert server.process.wait(120) == 1
+        assert server.output().splitlines()[-1].startswith("error: --store")
 
 
 def test_workers_end_when_their_supervisor_is_killed():

@@ -135,7 +135,7 @@ class TextRunner:
             resident, samples, lambda it: it.tensors(samples, **options), context, question.growth
         )
         outputs = {name: answer.value[name] for name in question.outputs or known}
-        return Answer(resident.name, resident.version, outputs, {})
+        return Answer(resident.name, resident.version, outputs, {}, answer.truncated_count)
 
     async def _off_loop(self, work: Callable[[], T], size: int, context: RequestContext) -> T:
         if size <= _SHORT_CHARACTERS:

@@ -5,19 +5,34 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 
+from sparse8_service.registry.example_inputs import Shapes, example_value
 from sparse8_service.registry.signature import TensorMetadata
 
 # Past this the shell writes the values: a command's argument may have only 128 KB.
 _WRITTEN_OUT = 4096
-# A free size other than the batch: enough for an image's convolutions, and for a short text.
-_IMAGE_SIDE, _LENGTH = 32, 8
+_QUESTION = "Where is Lisbon?"
+#: By a text model's task, its route and a body.
+_TEXT_CALLS = {
+    "embed": ("embed", {"inputs": [_QUESTION]}),
+    "rerank": ("rerank", {"query": _QUESTION, "texts": ["Cats sleep.", "It is in Portugal."]}),
+    "classify": ("predict", {"inputs": "A fine film."}),
+    "tag": ("tag", {"inputs": _QUESTION}),
+}
 
 
-def curl_command(url: str, inputs: Sequence[TensorMetadata], needs_key: bool) -> str:
-    curl = f"curl {shlex.quote(url)}"
-    if needs_key:
-        curl += ' -H "Authorization: Bearer $SPARSE8_API_KEY"'
-    parts = list(_body(inputs))
+def text_command(model_url: str, task: str | None, needs_key: bool) -> str | None:
+    """None unless the task has a route that takes text."""
+    if task not in _TEXT_CALLS:
+        return None
+    route, body = _TEXT_CALLS[task]
+    return f"{_curl(f'{model_url}/{route}', needs_key)} \\\n  -d {shlex.quote(json.dumps(body))}"
+
+
+def tensor_command(
+    model_url: str, inputs: Sequence[TensorMetadata], shapes: Shapes, needs_key: bool
+) -> str:
+    curl = _curl(f"{model_url}/infer", needs_key)
+    parts = list(_body(inputs, shapes))
     if sum(times for _, times in parts) <= _WRITTEN_OUT:
         return f"{curl} \\\n  -d {shlex.quote(''.join(text * times for text, times in parts))}"
     steps = (
@@ -28,26 +43,23 @@ def curl_command(url: str, inputs: Sequence[TensorMetadata], needs_key: bool) ->
     return "{ " + "\n  ".join(steps) + f"\n}} | {curl} --data-binary @-"
 
 
-def _body(inputs: Sequence[TensorMetadata]) -> Iterator[tuple[str, int]]:
+def _curl(url: str, needs_key: bool) -> str:
+    """The URL is always in quotes, since the page's script may replace a part of it."""
+    quoted = url.replace("'", "%27")
+    return f"curl '{quoted}'" + ' -H "Authorization: Bearer $SPARSE8_API_KEY"' * needs_key
+
+
+def _body(inputs: Sequence[TensorMetadata], shapes: Shapes) -> Iterator[tuple[str, int]]:
     """Pieces of JSON, each with the number of times that it is repeated."""
     text = '{"inputs": ['
     for index, tensor in enumerate(inputs):
-        length = _IMAGE_SIDE if len(tensor.shape) > 3 else _LENGTH
-        shape = [n if n >= 0 else length if axis else 1 for axis, n in enumerate(tensor.shape)]
+        shape = shapes[tensor.name]
         described = json.dumps({"name": tensor.name, "datatype": tensor.datatype, "shape": shape})
         text += f'{", " if index else ""}{described[:-1]}, "data": ['
         if count := math.prod(shape):
-            value = _value(tensor)
+            value = "true" if tensor.datatype == "BOOL" else str(example_value(tensor))
             yield text, 1
             yield f"{value},", count - 1
             text = value
         text += "]}"
     yield text + "]}", 1
-
-
-def _value(tensor: TensorMetadata) -> str:
-    if tensor.datatype == "BOOL":
-        return "true"
-    # Wide integers are ids, and every table has a row 0; but a mask of zeros hides everything.
-    is_id = tensor.datatype in ("INT32", "INT64") and "mask" not in tensor.name.lower()
-    return "0" if is_id else "1"

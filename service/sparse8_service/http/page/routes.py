@@ -1,15 +1,11 @@
-"""Renders the page. It has no script, and loads nothing from anywhere."""
+"""The page, and its forms: to sign in, to sign out and to try a text."""
 
-import asyncio
-import math
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
-from urllib.parse import parse_qs
+from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse, RedirectResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from fastapi.responses import RedirectResponse
 
 from sparse8.errors import Sparse8Error, shown
 from sparse8_service.core.management.previews import Preview
@@ -19,36 +15,18 @@ from sparse8_service.errors import UnknownModelError
 from sparse8_service.http.body import read_body
 from sparse8_service.http.dependencies import Running
 from sparse8_service.http.page import sign_in
-from sparse8_service.http.page.curl_example import curl_command
-from sparse8_service.http.page.density_png import picture
-from sparse8_service.http.statuses import error_response
+from sparse8_service.http.page.curl_example import tensor_command, text_command
+from sparse8_service.http.page.rendering import render
+from sparse8_service.http.page.try_text import FIELDS, Attempt
+from sparse8_service.http.statuses import status_of
+from sparse8_service.registry.example_inputs import candidate_shapes
+from sparse8_service.registry.registry import parse_version
 from sparse8_service.registry.summaries import StoredVersion
 
 router = APIRouter(include_in_schema=False)
 #: Drawing a model means reading its file.
 MODELS_A_PAGE = 20
-_FORM_BYTES = 8192
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
-    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "Cache-Control": "no-store",
-}
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
-
-
-def _printable(text: str) -> str:
-    """Escapes what would be invisible, or would turn the text around it backwards."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-_templates = Environment(
-    loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-)
-_templates.filters |= {"duration": _duration, "picture": picture, "printable": _printable}
-_templates.globals["inf"] = math.inf
+_SIGN_IN_BYTES, _TEXT_FORM_BYTES = 2**13, 2**20
 
 
 @dataclass
@@ -58,6 +36,7 @@ class _Section:
     shown: StoredVersion
     preview: Preview | None = None
     command: str = ""
+    command_may_fail: bool = False
     problem: str = ""
 
 
@@ -65,6 +44,10 @@ class _Section:
 async def page(service: Running, request: Request) -> Response:
     if not sign_in.may_look(request, service.settings):
         return await _sign_in_form(wrong=False)
+    return await _models_page(service, request, Attempt())
+
+
+async def _models_page(service: Service, request: Request, attempt: Attempt) -> Response:
     query = request.query_params
     try:
         report = await service.metrics.report()
@@ -77,39 +60,71 @@ async def page(service: Running, request: Request) -> Response:
             chosen = [models[name][-1] for name in names[:MODELS_A_PAGE]]
             following = next(iter(names[MODELS_A_PAGE:]), None)
     except Sparse8Error as error:
-        return await _render("problem.html", error_response(error).status_code, problem=str(error))
-    return await _render(
+        return await render("problem.html", status_of(error), problem=str(error))
+    return await render(
         "models.html",
-        200,
+        status_of(attempt.error) if attempt.error else 200,
         about=service.server_metadata(),
         models=models,
         sections=[await _section(service, request, models[each.name], each) for each in chosen],
         following=following,
         report=report,
         usage=lambda entry: _usage(report, entry),
+        root=_root_url(request),
+        needs_key=_needs_key(service),
+        attempt=attempt,
+        text_fields=FIELDS,
     )
 
 
-@router.post("/", name="sign_in")
+@router.post("/", name="page_form")
 async def submit_form(service: Running, request: Request) -> Response:
-    headers = dict(request.scope["headers"])
-    length = headers.get(b"content-length")
-    if length is None or int(length) > _FORM_BYTES or b"content-encoding" in headers:
-        return await _sign_in_form(wrong=True)
-    claim = request.scope["context"].claim
-    body = await read_body(headers, request.receive, claim, service.settings, ())
-    key = parse_qs(body.decode("latin-1")).get("key", [""])[0].strip()
+    settings, headers = service.settings, dict(request.scope["headers"])
+    may_look = sign_in.may_look(request, settings)
+    length, limit = headers.get(b"content-length"), _TEXT_FORM_BYTES if may_look else _SIGN_IN_BYTES
+    if length is None or int(length) > limit or b"content-encoding" in headers:
+        if not may_look:
+            return await _sign_in_form(wrong=True)
+        return await render("problem.html", 413, problem=f"the form takes at most {limit} bytes")
+    body = await read_body(headers, request.receive, request.scope["context"].claim, settings, ())
+    form = dict(parse_qsl(body.decode("latin-1"), keep_blank_values=True))
+
+    if "sign_out" in form:
+        response = RedirectResponse("?", 303)
+        for name, _ in sign_in.cookies(settings):
+            response.delete_cookie(name)
+        return response
+    if "text" in form:
+        return await (_try_text(service, request, form) if may_look else _sign_in_form(wrong=False))
+    key = form.get("key", "").strip()
     headers[b"authorization"] = b"Bearer " + key.encode()
-    if not sign_in.is_allowed(headers, service.settings):
+    if not sign_in.is_allowed(headers, settings):
         return await _sign_in_form(wrong=True)
-    response = RedirectResponse(f"./?{request.url.query}".removesuffix("?"), 303)
-    token, secure = sign_in.token_of(key), _scheme(request) == "https"
-    response.set_cookie(sign_in.COOKIE, token, secure=secure, httponly=True, samesite="lax")
+    # With no path, the browser stays under whatever prefix a proxy has added.
+    response = RedirectResponse(f"?{request.url.query}", 303)
+    secure = _scheme(request) == "https" or request.headers.get("origin", "").startswith("https:")
+    response.set_cookie(*sign_in.cookie_of(key), secure=secure, httponly=True, samesite="lax")
     return response
 
 
+async def _try_text(service: Service, request: Request, form: dict[str, str]) -> Response:
+    attempt, query = Attempt(form["text"], form.get("others", "")), request.query_params
+    # It has a context of its own, so that the model's latency leaves out drawing the page.
+    context = service.begin()
+    try:
+        name, version = query.get("model", ""), parse_version(query.get("version"))
+        await attempt.run(service, name, version, context)
+    except Sparse8Error as error:
+        attempt.error = error.with_traceback(None)
+    finally:
+        context.claim.release()
+    status = status_of(attempt.error) if attempt.error else 200
+    service.end(context, "page_text", status, attempt.error)
+    return await _models_page(service, request, attempt)
+
+
 async def _sign_in_form(wrong: bool) -> Response:
-    response = await _render("sign_in.html", 401, wrong=wrong)
+    response = await render("sign_in.html", 401, wrong=wrong)
     response.headers["WWW-Authenticate"] = "Bearer"
     return response
 
@@ -125,16 +140,28 @@ def _named(models: dict[str, list[StoredVersion]], name: str, version: str | Non
 async def _section(
     service: Service, request: Request, versions: list[StoredVersion], entry: StoredVersion
 ) -> _Section:
+    version = "" if entry.default else f"/versions/{entry.version}"
+    url, needs_key = f"{_root_url(request)}/v2/models/{entry.name}{version}", _needs_key(service)
     try:
         preview = await service.previews.of(entry.name, int(entry.version))
+        if command := text_command(url, preview.signature.task, needs_key):
+            return _Section(versions, entry, preview, command)
+        shapes = await service.previews.example_shapes(entry.name, int(entry.version))
     except Sparse8Error as error:
         return _Section(versions, entry, problem=str(error))
+    inputs = preview.signature.inputs
+    command = tensor_command(url, inputs, shapes or next(candidate_shapes(inputs)), needs_key)
+    return _Section(versions, entry, preview, command, command_may_fail=shapes is None)
+
+
+def _needs_key(service: Service) -> bool:
+    return bool(service.settings.api_key or service.settings.infer_key)
+
+
+def _root_url(request: Request) -> str:
+    """As far as the server can tell. In a browser, the page's script puts in the true one."""
     root = f"{_scheme(request)}://{request.url.netloc}{request.scope.get('root_path', '')}"
-    version = "" if entry.default else f"/versions/{entry.version}"
-    url = f"{root}/v2/models/{entry.name}{version}/infer"
-    needs_key = bool(service.settings.api_key or service.settings.infer_key)
-    command = curl_command(url, preview.signature.inputs, needs_key)
-    return _Section(versions, entry, preview, command)
+    return root.replace("'", "%27")
 
 
 def _scheme(request: Request) -> str:
@@ -145,9 +172,3 @@ def _usage(report: Report, entry: StoredVersion) -> tuple[int, ModelCounters]:
     """A version's bytes in memory, and its counts."""
     key = entry.name, int(entry.version)
     return report.model_bytes[key], report.counts.versions.get(key) or ModelCounters()
-
-
-async def _render(template: str, status: int, **values: Any) -> Response:
-    """In a thread: a few networks make thousands of pictures, and inference must not wait."""
-    text = await asyncio.to_thread(lambda: _templates.get_template(template).render(values))
-    return HTMLResponse(text, status, _HEADERS)

@@ -8,18 +8,27 @@ from sparse8_service.errors import UnauthorizedError
 from sparse8_service.http.access import Access
 from sparse8_service.process.settings import Settings
 
-COOKIE = "sparse8-page"
+
+def cookie_of(key: str) -> tuple[str, str]:
+    """Its name and its value.
+
+    Browsers share cookies among a host's ports. So the value must not give the key away, and a
+    server with another key needs another name.
+    """
+    name, value = (
+        hmac.new(key.encode(), part, "sha256").hexdigest() for part in (b"name", b"page")
+    )
+    return f"sparse8-{name[:8]}", value
 
 
-def token_of(key: str) -> str:
-    """Browsers share cookies among a host's ports, so the cookie must not give the key away."""
-    return hmac.new(key.encode(), COOKIE.encode(), "sha256").hexdigest()
+def cookies(settings: Settings) -> list[tuple[str, str]]:
+    keys = filter(None, (settings.api_key, settings.infer_key))
+    return [cookie_of(key.get_secret_value()) for key in keys]
 
 
 def may_look(request: Request, settings: Settings) -> bool:
-    given = request.cookies.get(COOKIE, "").encode()
-    for key in filter(None, (settings.api_key, settings.infer_key)):
-        if hmac.compare_digest(given, token_of(key.get_secret_value()).encode()):
+    for name, value in cookies(settings):
+        if hmac.compare_digest(request.cookies.get(name, "").encode(), value.encode()):
             return True
     return is_allowed(dict(request.scope["headers"]), settings)
 

@@ -23,6 +23,7 @@ _ERRORS_UNDER: dict[object, values.Raises] = {
     ("parameters",): ParameterError,
     ("inputs",): TensorError,
 }
+_MODEL_PARAMETERS = {*PARAMETERS, "prompt_name", "truncate"}
 _validate = TypeAdapter(InferenceRequest).validator.validate_python
 
 
@@ -142,7 +143,7 @@ def envelope_of(message: InferenceRequest) -> Envelope:
             classes[output["name"]] = wishes["classification"]
     all_binary = all(outputs.values()) if outputs else binary_output
     return Envelope(
-        {name: value for name, value in parameters.items() if name in PARAMETERS},
+        {name: value for name, value in parameters.items() if name in _MODEL_PARAMETERS},
         message.get("id"),
         outputs,
         binary_output,

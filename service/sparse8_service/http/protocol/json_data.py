@@ -11,6 +11,7 @@ import numpy as np
 from sparse8.errors import TensorError, shown
 from sparse8.spec import Array, values
 from sparse8_service.http.protocol import strings
+from sparse8_service.http.protocol.messages import described
 
 # NumPy's own letters for 64-bit integers depend on the system.
 _STRUCT_LETTERS = {np.dtype("<i8"): "q", np.dtype("<u8"): "Q"}
@@ -25,7 +26,7 @@ def from_json(data: Any, field: str, dtype: np.dtype[Any], shape: list[int], war
     """Packing refuses whatever doesn't fit, except booleans; `wary` looks for those too."""
     if not isinstance(data, list):
         items = "strings" if dtype == strings.BYTES else "numbers"
-        raise TensorError(f"{field} is {shown(data)}; it must be a list of {items}")
+        raise TensorError(f"{field} is {described(data)}; it must be a list of {items}")
     if data and isinstance(data[0], list):
         data = _flattened(data, field, shape)
     if len(data) != math.prod(shape):
@@ -51,7 +52,7 @@ def from_json(data: Any, field: str, dtype: np.dtype[Any], shape: list[int], war
 def _require_types(data: list[Any], field: str, types: set[type], rule: str) -> None:
     if not set(map(type, data)) <= types:
         at = next(index for index, value in enumerate(data) if type(value) not in types)
-        raise TensorError(f"{field}[{at}] is {shown(data[at])}; it must be {rule}")
+        raise TensorError(f"{field}[{at}] is {described(data[at])}; it must be {rule}")
 
 
 def _checked(data: list[Any], field: str, dtype: np.dtype[Any]) -> Array:
@@ -85,7 +86,7 @@ def _flattened(data: list[Any], field: str, shape: list[int]) -> list[Any]:
         for item in level:
             if not isinstance(item, list) or len(item) != size:
                 raise TensorError(
-                    f"{field} holds {shown(item)} at depth {axis}; "
+                    f"{field} holds {described(item)} at depth {axis}; "
                     f"for shape {shape} it must be a list of {size}"
                 )
         level = list(chain.from_iterable(level))

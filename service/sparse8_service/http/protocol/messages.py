@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     SkipValidation,
     StrictBool,
+    StrictStr,
     WithJsonSchema,
     with_config,
 )
@@ -61,9 +62,11 @@ CallParameters = TypedDict("CallParameters", _CALL_FIELDS, total=False)  # type:
 class Parameters(CallParameters, total=False):
     """The call's parameters. One that is absent takes the layer's default.
 
-    A network takes only `dynamic`.
+    A network takes only `dynamic`, and texts only `prompt_name` and `truncate`.
     """
 
+    prompt_name: StrictStr
+    truncate: StrictBool
     binary_data_output: StrictBool
     content_type: Ignored
     priority: Ignored
@@ -158,7 +161,18 @@ def explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"{_path(location)} is required"
     rule = problem["msg"].replace("Input should", "it must").replace("List should", "it must")
-    return f"{_path(location)} is {shown(problem['input'])}; {rule}"
+    # Where tensors are expected, the value may hold a user's text, which must stay out of the log.
+    may_hold_text = location[:1] in ((), ("inputs",)) and len(location) <= 2
+    found = described(problem["input"]) if may_hold_text else shown(problem["input"])
+    return f"{_path(location)} is {found}; {rule}"
+
+
+def described(value: object) -> str:
+    """A value as `shown` gives it, unless it could hold text."""
+    kinds: dict[type, str] = {str: "a string", dict: "an object"}
+    if isinstance(value, list) and value:
+        return f"a list of {len(value)}"
+    return kinds.get(type(value)) or shown(value)
 
 
 def _path(location: tuple[str | int, ...]) -> str:

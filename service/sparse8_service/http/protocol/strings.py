@@ -24,8 +24,10 @@ def from_list(strings: Sequence[str | bytes], field: str, shape: list[int]) -> A
 
 def from_raw(raw: memoryview, name: str, shape: list[int]) -> Array:
     """Each string follows its length, as four little-endian bytes."""
-    field, strings, end = f"the input {shown(name)}", [], 0
+    field = f"the input {shown(name)}"
     count = _count(field, shape)
+    strings: list[bytes] = []
+    end = 0
     while end < len(raw) and len(strings) < count:
         start = end + _LENGTH_BYTES
         end = start + int.from_bytes(raw[end:start], "little")

@@ -34,6 +34,8 @@ class ServedNetwork(ServedModel):
             LayerSummary.of(layer, network.layers[name].nbytes, name)
             for name, layer in state.layers.items()
         ]
+        #: Then every input is [batch, sequence], and zeros after a sample's end change nothing.
+        self._ignores_padding = state.metadata.padding_mask is not None
         self.details |= {"dynamic": network.dynamic, "left_out": dict(network.left_out)}
 
     def plan(
@@ -57,7 +59,8 @@ class ServedNetwork(ServedModel):
     def _plan(self, checked: NetworkPlan, working_bytes: int = 0) -> CallPlan:
         shapes = [x.shape for x in checked.inputs.values()]
         rows = shapes[0][0] if checked.independent else 0
-        merge_key = checked.outputs, checked.dynamic, *(shape[1:] for shape in shapes)
+        sample_shapes = [] if self._ignores_padding else [shape[1:] for shape in shapes]
+        merge_key = checked.outputs, checked.dynamic, *sample_shapes
         return CallPlan(
             checked.inputs,
             checked,
@@ -101,10 +104,22 @@ class ServedNetwork(ServedModel):
         self, plans: Sequence[CallPlan], seconds: float, cancelled: threading.Event | None
     ) -> list[Tensors]:
         names = plans[0].inputs
-        inputs = {name: np.concatenate([plan.inputs[name] for plan in plans]) for name in names}
+        inputs = {name: _stacked([plan.inputs[name] for plan in plans]) for name in names}
         outputs = self.network.execute(self._replanned(plans[0], inputs), seconds, cancelled)
         bounds = pairwise(accumulate((plan.rows for plan in plans), initial=0))
-        return [{name: y[start:stop] for name, y in outputs.items()} for start, stop in bounds]
+        return [
+            self._unpadded(plan, {name: y[start:stop] for name, y in outputs.items()})
+            for plan, (start, stop) in zip(plans, bounds, strict=True)
+        ]
+
+    def _unpadded(self, plan: CallPlan, outputs: Tensors) -> Tensors:
+        if self._ignores_padding:
+            first = self.network.inputs[0]
+            length = plan.inputs[first.name].shape[1]
+            for spec in self.network.outputs:
+                if spec.name in outputs and spec.dimensions[1:2] == (first.dimension(1),):
+                    outputs[spec.name] = outputs[spec.name][:, :length].copy()
+        return outputs
 
     def _replanned(self, plan: CallPlan, inputs: Tensors) -> NetworkPlan:
         """The same call on other rows."""
@@ -127,3 +142,15 @@ class ServedNetwork(ServedModel):
                 shape = [sizes.get(name or "", 1) if size is None else size for size, name in axes]
                 total += math.prod(shape) * spec.dtype.itemsize
         return total
+
+
+def _stacked(arrays: list[Array]) -> Array:
+    """One after another along axis 0. Those of a shorter sequence are padded with zeros."""
+    if len({x.shape[1:] for x in arrays}) == 1:
+        return np.concatenate(arrays)
+    stacked = np.zeros((sum(map(len, arrays)), max(x.shape[1] for x in arrays)), arrays[0].dtype)
+    start = 0
+    for x in arrays:
+        stacked[start : start + len(x), : x.shape[1]] = x
+        start += len(x)
+    return stacked

@@ -1,0 +1,139 @@
+"""A network's requests on a real server: sliced, merged, refused and stopped."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+
+from benchmarks.overload.encoder import encoder, tokens
+from sparse8 import formats, runtime
+from tests.layers import assert_same
+from tests.runtime.network.graphs import WIDTH, state_of
+from tests.servers import eventually, running_server, with_patch
+from tests.service.calls import assert_refused, connect, metric, named_outputs, named_request
+from tests.service.core.holding import new_hold
+from tests.service.core.operations import infer
+from tests.service.grpc.calls import dial, message_of, request_of
+
+STATE = encoder(width=32, depth=1)
+OUTPUT = "sentence_embedding"
+# A token is estimated at 0.1 ms, whatever it takes, so a batch has room for 250.
+PATCH = """
+from sparse8_service.core.inference.calibration import Slowdown
+from sparse8_service.registry.models.network import ServedNetwork
+from tests.service.core.holding import Hold
+
+hold, run = Hold({!r}), ServedNetwork.run
+Slowdown.observe = lambda *_: None
+ServedNetwork.cost = lambda _, plans: sum(plan.inputs["input_ids"].size for plan in plans) * 1e-4
+ServedNetwork.run = lambda *call: hold.wait_if_wanted() or run(*call)
+"""
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
+    (store / "models/m").mkdir(parents=True)
+    formats.write_file(STATE, store / "models/m/1.safetensors")
+    flags = "--store", store, "--grpc-port=0", "--max-call-bytes=4MB"
+    with (
+        new_hold() as hold,
+        running_server(*flags, prefix=with_patch(PATCH.format(hold.prefix[-1]))) as server,
+        connect(server) as server.http,
+        ThreadPoolExecutor(32) as server.pool,
+    ):
+        server.hold, server.network = hold, runtime.build(STATE)
+        yield server
+
+
+def call(server, inputs):
+    return server.http.post("/v2/models/m/infer", **named_request(inputs, binary=True))
+
+
+def batches(server):
+    return metric(server.http, "sparse8_compute_seconds_count")
+
+
+def assert_right(server, response, inputs):
+    assert_same(named_outputs(response)[OUTPUT], server.network(inputs)[OUTPUT])
+
+
+def test_a_request_past_the_memory_of_one_call_runs_in_slices(own):
+    inputs, before = tokens(101, 100), batches(own)  # whole, one tensor would take 5 MB
+    assert_right(own, call(own, inputs), inputs)
+    assert batches(own) - before == 51
+
+
+def test_waiting_requests_of_any_length_merge_and_get_their_own_bits(own):
+    feeds = [tokens(1 + seed % 2, 3 + seed, seed) for seed in range(8)]
+    before = batches(own)
+    with own.hold.calls():
+        first = own.pool.submit(call, own, tokens(1, 1))
+        eventually(own.hold.has_a_call)
+        calls = [own.pool.submit(call, own, feed) for feed in feeds]
+        waiting = sum(feed["input_ids"].size for feed in feeds) * 1e-4
+        eventually(lambda: metric(own.http, "sparse8_backlog_seconds") > waiting - 5e-5)
+    for feed, answered in zip(feeds, calls, strict=True):
+        assert_right(own, answered.result(), feed)
+    assert first.result().is_success
+    assert batches(own) - before == 2
+
+
+def test_a_backlog_is_refused_with_the_time_that_it_needs(own):
+    large, before = tokens(400, 100), batches(own)  # estimated at 4 s
+    with dial(own) as rpc, own.hold.calls():
+        calls = [rpc.start("ModelInfer", message_of(request_of("m", large))) for _ in range(3)]
+        eventually(lambda: metric(own.http, "sparse8_backlog_seconds") > 11)
+        failures = metric(own.http, "sparse8_model_failures_total")
+        refused = call(own, large)
+        assert metric(own.http, "sparse8_model_failures_total") == failures + 1
+        assert_refused(refused, 503, "overloaded", "max_queue_seconds")
+        assert (refused.headers["retry-after"], refused.json()["field"]) == (
+            "12",
+            "max_queue_seconds",
+        )
+
+        # A small request may still join, unless it could not end by its deadline.
+        query = own.pool.submit(call, own, tokens(1, 5))
+        hurried = rpc.start("ModelInfer", message_of(request_of("m", tokens(90, 100))), timeout=1.9)
+        assert hurried.code() == grpc.StatusCode.UNAVAILABLE
+        assert "deadline" in hurried.details()
+        for each in calls:
+            each.cancel()
+        eventually(lambda: metric(own.http, "sparse8_backlog_seconds") < 1)
+    assert query.result().is_success
+    eventually(lambda: batches(own) - before == 2)  # the query, and the slice that had started
+
+
+def test_a_running_call_stops_when_its_client_leaves(with_service):
+    """It would run until its time limit, and cannot be sliced."""
+    steps = "\n".join(f"s{n + 1} = MatMul(s{n}, s{n})" for n in range(400))
+    text = f"""g (float[n, 24] x) => (float[n, n] s400) {{
+        q = LAYER a (x)
+        k = Transpose(q)
+        s0 = MatMul(q, k)
+        {steps}
+    }}"""
+
+    async def story(service):
+        async def calls_ended():
+            return (await service.statistics("m", 1)).model_stats[0].execution_count
+
+        (folder := Path(service.settings.store, "models", "m")).mkdir()
+        formats.write_file(state_of(text), folder / "1.safetensors")
+        running = asyncio.create_task(infer(service, {"x": np.ones((2000, WIDTH), "f4")}, {}))
+        while not (await service.metrics.report()).model_bytes:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+        assert not await calls_ended()
+        running.cancel()
+        left_at = time.monotonic()
+        while not await calls_ended():
+            await asyncio.sleep(0.01)
+        assert time.monotonic() - left_at < service.settings.max_call_seconds / 3
+
+    with_service(story)
