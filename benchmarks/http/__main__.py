@@ -5,10 +5,12 @@ import shutil
 from benchmarks import figures
 from benchmarks.http import throughput, upload
 
+PAGE = "reference/server-performance.md"
+
 
 def main():
     parser = argparse.ArgumentParser(description="Benchmark the service over loopback.")
-    parser.add_argument("--only", choices=["throughput", "upload"], help="and leave the docs alone")
+    parser.add_argument("--only", choices=["throughput", "upload"])
     parser.add_argument("--seconds", type=int, default=2, help="the length of one run")
     parser.add_argument("--rounds", type=int, default=3, help="runs for each figure")
     parser.add_argument("--connections", type=int, default=16)
@@ -20,16 +22,18 @@ def main():
     # Servers share the last core, and take turns on it; the load comes from the first.
     on_server_core = ["taskset", "--cpu-list", str(cores[-1])]
     os.sched_setaffinity(0, cores[:1])
-    parts = [figures.measured_on("uvicorn", "grpcio", "torch", "onnxruntime")]
-    if options.only != "upload":
+
+    def publish(topic, head, rows, *packages):
+        print(figures.publish_table(PAGE, topic, head, rows, packages), flush=True)
+
+    if options.only in (None, "throughput"):
         runs = options.seconds, options.rounds, options.connections
-        parts.append(throughput.report(on_server_core, *runs))
-        print(parts[-1], flush=True)
-    if options.only != "throughput":
-        parts.append(upload.report(on_server_core))
-        print(f"\n{parts[-1]}")
-    if not options.only:
-        figures.publish("guides/deployment.md", "service", "\n\n".join(parts))
+        rates, latencies = throughput.report(on_server_core, *runs)
+        packages = "uvicorn", "grpcio", "torch", "onnxruntime"
+        publish("layer-rates", throughput.RATES_HEAD, rates, *packages)
+        publish("layer-latencies", throughput.LATENCIES_HEAD, latencies)
+    if options.only in (None, "upload"):
+        publish("uploads", upload.HEAD, upload.report(on_server_core))
 
 
 if __name__ == "__main__":

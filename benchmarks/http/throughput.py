@@ -8,7 +8,6 @@ from statistics import median
 import httpx
 import numpy as np
 
-from benchmarks import figures
 from benchmarks.http import peers, triton
 from benchmarks.http.layers import PARAMETERS, random_state
 from benchmarks.http.loads import GrpcLoad, HttpLoad, Load
@@ -19,6 +18,7 @@ from tests.servers import running_server
 NAME = "ffn"
 #: Requests a second for the latencies, by batch: well within what every server can take.
 FIXED_RATES = {1: 500, 64: 200}
+RATES_HEAD, LATENCIES_HEAD = ["Request", "Against"], ["Request", "Server"]
 LATENCY_SECONDS, LATENCY_CONNECTIONS = 2, 4
 
 
@@ -30,11 +30,12 @@ class Match:
     ours: Load
     peer: str
     theirs: Load
-    target: float
     fixed_rate: int | None = None
+    peer_settings: str = ""
 
 
 def report(prefix, seconds, rounds, connections):
+    """The rows of the two tables."""
     state = random_state(3072, 768, 0.9)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -56,7 +57,7 @@ def report(prefix, seconds, rounds, connections):
         ]
         one_row = matches[0]
         nothing = HttpLoad(f"{empty.url}/", one_row.ours.body, one_row.ours.headers)
-        matches.append(Match(one_row.request, one_row.ours, "an empty FastAPI route", nothing, 0.7))
+        matches.append(Match(one_row.request, one_row.ours, "an empty FastAPI route", nothing))
 
         rates = {load: [] for match in matches for load in (match.ours, match.theirs)}
         waits = {load: [] for load in rates}
@@ -67,7 +68,7 @@ def report(prefix, seconds, rounds, connections):
                 for load in (match.ours, match.theirs) if match.fixed_rate else ():
                     pace = match.fixed_rate, LATENCY_SECONDS, LATENCY_CONNECTIONS
                     waits[load].extend(load.latencies(*pace))
-    return f"{_rates(matches, rates)}\n\n{_latencies(matches, waits)}"
+    return _rates(matches, rates), _latencies(matches, waits)
 
 
 def _made(folder):
@@ -85,38 +86,35 @@ def _matches(state, rows, ours, nvidia, mlserver, trial):
             raise SystemExit(f"an answer at batch {rows} is wrong")
         return load
 
-    for form, make, target in ("HTTP, binary", HttpLoad.of, 3), ("gRPC, raw", GrpcLoad, 1.5):
+    for form, make in ("HTTP, binary", HttpLoad.of), ("gRPC, raw", GrpcLoad):
         # ONNX Runtime rounds the bias, so it may be one step off.
         ways = {how: checked(make(nvidia, model, x, {}), 1) for model, how in triton.MODELS.items()}
         best = max(ways, key=lambda how: trial(ways[how]))
-        own, peer = checked(make(ours, NAME, x, PARAMETERS)), f"Triton {nvidia.version}, {best}"
-        yield Match(f"batch {rows}, {form}", own, peer, ways[best], target, FIXED_RATES[rows])
+        own, peer = checked(make(ours, NAME, x, PARAMETERS)), f"Triton {nvidia.version}"
+        yield Match(f"batch {rows}, {form}", own, peer, ways[best], FIXED_RATES[rows], f"; {best}")
     own, theirs = (
         checked(HttpLoad.of(server, NAME, x, PARAMETERS, binary=False))
         for server in (ours, mlserver)
     )
-    target = 2 if rows == 1 else 3
-    yield Match(f"batch {rows}, HTTP, JSON", own, "MLServer, PyTorch sparse", theirs, target)
+    yield Match(f"batch {rows}, HTTP, JSON", own, "MLServer, PyTorch sparse", theirs)
 
 
 def _rates(matches, rates):
     rows = []
     for match in matches:
         ours, theirs = median(rates[match.ours]), median(rates[match.theirs])
-        ratios = f"{ours / theirs:.2f}x", f"{match.target}x"
-        rows.append([match.request, f"{ours:,.0f}", match.peer, f"{theirs:,.0f}", *ratios])
-    head = ["Request", "Requests/s", "Against", "Its requests/s", "Ratio", "Target"]
-    return figures.table(head, rows)
+        figure = f"{ours:,.0f}/s ({ours / theirs:.2f}x)"
+        rows.append([match.request, match.peer, figure + match.peer_settings])
+    return rows
 
 
 def _latencies(matches, waits):
     def milliseconds(load):
-        return [f"{1000 * each:.2f}" for each in np.percentile(waits[load], [50, 99])]
+        return " / ".join(f"{1000 * each:.2f}" for each in np.percentile(waits[load], [50, 99]))
 
-    rows = [
-        [match.request, match.fixed_rate, *milliseconds(match.ours), *milliseconds(match.theirs)]
+    return [
+        [f"{match.request}, {match.fixed_rate}/s", server, milliseconds(load)]
         for match in matches
         if match.fixed_rate
+        for server, load in (("sparse8", match.ours), ("Triton", match.theirs))
     ]
-    sides = "Median, ms", "99th percentile, ms", "Triton's median", "Triton's 99th percentile"
-    return figures.table(["Request", "Fixed requests/s", *sides], rows)

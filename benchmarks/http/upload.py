@@ -7,11 +7,11 @@ from contextlib import suppress
 import httpx
 import psutil
 
-from benchmarks import figures
 from benchmarks.http.layers import random_state
 from sparse8 import formats
 from tests.servers import running_server
 
+HEAD = ["Upload"]
 # At 4096 inputs and 50% sparsity, these make about 100 MB.
 OUT_FEATURES = {"safetensors": 24_600, "json": 10_600}
 
@@ -60,6 +60,6 @@ def report(prefix):
         body = formats.write([random_state(out_features, 4096, 0.5)], format)
         seconds, probe, peak = measure(prefix, format, body)
         label = f"{len(body) / 1e6:.0f} MB, {format}"
-        rows.append([label, f"{seconds:.1f}", f"{probe * 1000:.0f} ms", f"{peak / len(body):.1f}x"])
-    head = ["Upload", "Seconds", "Slowest liveness probe", "Peak memory, over the body's size"]
-    return figures.table(head, rows)
+        figure = f"{seconds:.1f} s; probe {probe * 1000:.0f} ms; memory {peak / len(body):.1f}x"
+        rows.append([label, figure])
+    return rows
