@@ -1,3 +1,3 @@
-"""Pickles from the first release look for `SparseLinear` here."""
+"""Pickles of format version 1 look for `SparseLinear` here."""
 
-from sparse8.runtime.layer import SparseLinear as SparseLinear
+from sparse8.runtime import SparseLinear as SparseLinear

@@ -1,3 +1,3 @@
-"""Pickles from the first release look for `Model` here."""
+"""Pickles of format version 1 look for `Model` here."""
 
-from sparse8.runtime.model import Model as Model
+from sparse8.runtime import Model as Model

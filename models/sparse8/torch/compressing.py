@@ -13,7 +13,7 @@ from sparse8.compression import FloatModel, Options, Pipeline, Samples, report
 from sparse8.compression.calibration.padding import Arrays
 from sparse8.compression.float_graph import FloatGraph, of_trace
 from sparse8.errors import FormatError, ParameterError, Sparse8Error, TensorError, shown
-from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime import SparseLinear
 from sparse8.spec import values
 from sparse8.spec.activations import NONE
 from sparse8.spec.float_layer import FloatLayer

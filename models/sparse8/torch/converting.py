@@ -10,7 +10,7 @@ from torch.ao.nn.sparse import quantized as sparse
 
 from sparse8.compression.quantize.weights import quantize_layer
 from sparse8.errors import ParameterError
-from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime import SparseLinear
 from sparse8.spec.activations import NONE
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.torch.modules import Linear, copy_with, float_tensors, is_plain_linear, require_module

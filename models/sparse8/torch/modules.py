@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sparse8 import formats
 from sparse8.errors import ParameterError, TensorError, shown
-from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime import SparseLinear
 from sparse8.spec.model import ChainState
 from sparse8.spec.parameters import QParams
 from sparse8.spec.state import LayerState

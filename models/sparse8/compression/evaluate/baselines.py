@@ -11,10 +11,8 @@ from onnx import ModelProto, TensorProto
 from sparse8.advice import warn
 from sparse8.compression.calibration.padding import Arrays, Runner
 from sparse8.errors import FormatError, TensorError
-from sparse8.kernels import cpu
-from sparse8.kernels.threads import THREAD_POOL, set_num_threads
 from sparse8.onnx_runtime import onnx_runtime, reason, session_options
-from sparse8.runtime import comparison
+from sparse8.runtime import get_num_threads, is_x86_without_vnni, medians, set_num_threads
 
 SECONDS_A_TIMING = 1.0
 
@@ -38,17 +36,17 @@ class Baselines:
 
     def time(self, ours: Runner, batch: Arrays) -> Speed:
         calls = [partial(run, batch) for run in (ours, *self._on_one_thread)]
-        before = THREAD_POOL.count
+        before = get_num_threads()
         set_num_threads(1)
         try:
-            seconds = comparison.medians(calls, SECONDS_A_TIMING)
+            seconds = medians(calls, SECONDS_A_TIMING)
         finally:
             set_num_threads(before)
         return Speed(next(iter(batch.values())).shape, *seconds)
 
 
 def session(model: bytes, thread_count: int | None = None) -> Runner:
-    options = session_options(thread_count or THREAD_POOL.count)
+    options = session_options(thread_count or get_num_threads())
     try:
         opened = onnx_runtime().InferenceSession(model, options, ["CPUExecutionProvider"])
     except Exception as error:  # its errors have no base class of their own
@@ -78,7 +76,8 @@ def _dynamic_int8(model: bytes) -> bytes | None:
                 path,
                 ["MatMul", "Gather", "Attention", "EmbedLayerNormalization"],
                 per_channel=True,
-                reduce_range=_onnx_runtime_saturates(),
+                # Where its sums saturate, 8-bit weights make a transformer answer noise.
+                reduce_range=is_x86_without_vnni(),
                 extra_options={"DefaultTensorType": TensorProto.FLOAT},
             )
             session(quantized := path.read_bytes(), 1)
@@ -88,9 +87,3 @@ def _dynamic_int8(model: bytes) -> bytes | None:
         return None
     finally:
         logging.disable(logging.NOTSET)
-
-
-def _onnx_runtime_saturates() -> bool:
-    """Whether its weights need seven bits here. With eight, a transformer answers noise."""
-    has_vnni = any("vnni" in name for name in cpu.available())
-    return cpu.machine() == "x86_64" and not has_vnni

@@ -7,8 +7,7 @@ from sparse8.compression.calibration.padding import Arrays, Batch, Runner
 from sparse8.compression.evaluate.agreement import Agreement, Outputs, collect, measure
 from sparse8.compression.evaluate.tasks import Task
 from sparse8.compression.progress import Progress, ticker
-from sparse8.runtime import Model, Network
-from sparse8.runtime.quantization import dequantize
+from sparse8.runtime import Model, Network, dequantize
 
 
 class Evaluator:

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime import SparseLinear
 from sparse8.spec.activations import NONE
 from sparse8.spec.values import Array
 

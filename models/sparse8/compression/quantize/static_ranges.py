@@ -7,7 +7,7 @@ from typing import Any
 from sparse8.compression.calibration.padding import Batch, without_padding
 from sparse8.compression.float_graph import Layers, Program, linear
 from sparse8.formats.weights import qparams_fields
-from sparse8.runtime.quantization import choose_qparams, min_max
+from sparse8.runtime import choose_qparams, min_max
 
 
 def static_fields(
