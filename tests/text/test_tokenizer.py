@@ -110,6 +110,16 @@ LONG_TEMPLATE = {
         ({"pre_tokenizer": split("(a|a)" * 30 + "b")}, "too long to match"),
         ({"post_processor": LONG_TEMPLATE}, "repeats a text"),
         ({"model": {"type": "BPE", "dropout": 0.1, "vocab": {}, "merges": []}}, "at random"),
+        ({"model": {"type": "BPE", "unk_token": "a" * 99}}, "pieces of over 64"),
+        (
+            {
+                "normalizer": {
+                    "type": "Precompiled",
+                    "precompiled_charsmap": "AAAAAAAA" + "YWFh" * 99,
+                }
+            },
+            "pieces",
+        ),
         ({"model": []}, "not in the format"),
         ({"model": {"type": "Odd"}}, "cannot be read"),
         ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAA"}}, "cannot be read"),

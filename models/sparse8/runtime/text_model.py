@@ -36,7 +36,7 @@ class TextModel(Network):
             settings.max_tokens,
         )
         self.prompts = dict(settings.prompts)
-        vars(self)["nbytes"] += _TOKENIZER_GROWTH * len(settings.tokenizer)
+        vars(self)["nbytes"] += _TOKENIZER_GROWTH * len(settings.tokenizer or "")
 
     def embed(
         self,

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from sparse8.errors import StateError, shown
+from sparse8.errors import ParameterError, StateError, shown
 
 #: "answer" is extractive question answering, and "encode" a bare encoder. Both give only tensors.
 Task = Literal["embed", "rerank", "classify", "tag", "answer", "encode"]
@@ -24,8 +24,8 @@ class TextSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
     task: Task
-    #: The text of a tokenizer.json, with no padding and no truncation.
-    tokenizer: Annotated[str, Field(max_length=MAX_TOKENIZER_CHARACTERS, repr=False)]
+    #: The text of a tokenizer.json. None if the tokenizer runs only in Python, and so is not here.
+    tokenizer: Annotated[str | None, Field(max_length=MAX_TOKENIZER_CHARACTERS, repr=False)]
     #: Texts are cut to this many tokens, the special ones included.
     max_tokens: _Length
     #: The longest tensor call, if that is longer: the export was checked up to this length.
@@ -65,6 +65,17 @@ class TextSettings(BaseModel):
         if self.task == "rerank" and len(self.labels) > 1:
             raise ValueError("a reranker has one label")
         return self
+
+    def prompt(self, name: str | None) -> str:
+        """The named prompt's text, or else the default's."""
+        name = self.default_prompt_name if name is None else name
+        if name is None:
+            return ""
+        if not isinstance(name, str) or name not in self.prompts:
+            known = ", ".join(map(shown, self.prompts))
+            has = f"this model's prompts are {known}" if known else "this model has no prompts"
+            raise ParameterError(f"the prompt {shown(name)} is unknown; {has}")
+        return self.prompts[name]
 
     @property
     def is_multi_label(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from sparse8.errors import TensorError
 from sparse8.spec.text import TextSettings
 from sparse8.spec.values import Array
-from sparse8.text.tokenizer import Sample, TextTokenizer, Tokens
+from sparse8.text.tokenizer import Sample, SampleTokenizer, Tokens
 
 #: A batch gains no speed past this many tokens, and its activations stay in cache.
 BATCH_TOKENS = 1024
@@ -48,14 +48,14 @@ def padded(
 
 
 def calibration_inputs(
-    tokenizer: TextTokenizer, samples: Sequence[Sample], names: Collection[str]
+    tokenizer: SampleTokenizer, samples: Sequence[Sample], names: Collection[str]
 ) -> dict[str, Array]:
     """Padded inputs in narrow types, with the model's prompts spread over the samples.
 
     A sample's prompt depends on the sample alone, so repeats stay repeats.
     """
     settings = tokenizer.settings
-    prompts = sorted({tokenizer.prompt(None), *settings.prompts.values()})
+    prompts = sorted({settings.prompt(None), *settings.prompts.values()})
     rows_by_prompt: dict[str, list[int]] = {prompt: [] for prompt in prompts}
     for row, sample in enumerate(samples):
         first = sample if isinstance(sample, str) else sample[0]

@@ -90,7 +90,16 @@ class TextTasks:
         _check_interface(settings, inputs, outputs)
         self.settings, self.outputs = settings, outputs
         self.input_names = [spec.name for spec in inputs]
-        self.tokenizer = TextTokenizer(settings)
+        self._tokenizer = None if settings.tokenizer is None else TextTokenizer(settings)
+
+    @property
+    def tokenizer(self) -> TextTokenizer:
+        if self._tokenizer is None:
+            raise ParameterError(
+                "the model takes only tensors, because its tokenizer runs only in Python; "
+                "tokenize the texts with transformers"
+            )
+        return self._tokenizer
 
     def embed(
         self,
@@ -160,7 +169,7 @@ class TextTasks:
         def read(rows: dict[str, list[Array]]) -> list[list[Entity]]:
             scores = (activated(it, settings.activation) for it in rows[self.outputs[0].name])
             return [
-                find_entities(text, self.tokenizer.prompt(None), tokens, each, settings.labels)
+                find_entities(text, self.settings.prompt(None), tokens, each, settings.labels)
                 for text, tokens, each in zip(strings, call.samples, scores, strict=True)
             ]
 
@@ -203,7 +212,7 @@ class TextTasks:
         with_spans: bool = False,
     ) -> TextCall[T]:
         values.boolean(truncate, "truncate", ParameterError)
-        prompt = self.tokenizer.prompt(prompt_name)
+        prompt = self.settings.prompt(prompt_name)
         encoded = self.tokenizer.encode(
             samples, prompt, truncate=truncate, side=side, with_spans=with_spans
         )

@@ -1,13 +1,14 @@
 """Texts to token ids, as transformers and sentence-transformers make them."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import tokenizers
 
-from sparse8.errors import ParameterError, Sparse8Error, StateError, TensorError, shown
+from sparse8.errors import Sparse8Error, StateError, TensorError, shown
 from sparse8.spec.text import Side, TextSettings
 from sparse8.text.truncation import Cut, Window, kept_positions
 from sparse8.text.vetting import vet_tokenizer
@@ -32,11 +33,22 @@ class Tokens:
     words: list[int | None]
 
 
+class SampleTokenizer(Protocol):
+    """What compressing needs of a tokenizer."""
+
+    settings: TextSettings
+    vocabulary_size: int
+    special_ids: frozenset[int]
+
+    def encode(self, samples: Sequence[Sample], prompt: str = "") -> list[Tokens]: ...
+
+
 class TextTokenizer:
     """Threads may share one: it truncates by itself, and so never changes the library's state."""
 
     def __init__(self, settings: TextSettings) -> None:
         self.settings = settings
+        assert settings.tokenizer is not None
         vet_tokenizer(settings.tokenizer)
         with _failing_as(StateError, "the tokenizer cannot be read"):
             self._backend = tokenizers.Tokenizer.from_str(settings.tokenizer)
@@ -61,19 +73,6 @@ class TextTokenizer:
 
     def token(self, id: int) -> str:
         return str(self._backend.id_to_token(id))
-
-    def prompt(self, name: str | None) -> str:
-        """The named prompt's text, or else the default's."""
-        prompts: Mapping[str, str] = self.settings.prompts
-        if name is None:
-            default = self.settings.default_prompt_name
-            return "" if default is None else prompts[default]
-        if not isinstance(name, str) or name not in prompts:
-            known = f"are {', '.join(map(shown, prompts))}" if prompts else "are none"
-            raise ParameterError(
-                f"the prompt {shown(name)} is unknown; this model's prompts {known}"
-            )
-        return prompts[name]
 
     def encode(
         self,

@@ -4,20 +4,26 @@ So it is refused beforehand if it could answer at random, multiply a text's size
 regular expression for an exponential time.
 """
 
+import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import orjson
 
 from sparse8.errors import StateError, shown
 
-_MAX_STEPS, _MAX_GROWTH, _MAX_TEMPLATE_TOKENS, _MAX_WORD_CHARACTERS = 32, 4096, 64, 1024
-_MAX_PATTERN_CHARACTERS, _MAX_REPEATS, _MAX_CHOICES = 1024, 2, 10
-#: The most characters that these steps make of one. Doing one twice adds nothing more.
-_UNICODE_GROWTH = {"NFKC": 18, "NFKD": 18, "NFC": 4, "NFD": 4, "BertNormalizer": 4}
-#: The same, for steps that add more each time.
-_STEP_GROWTH = {"ByteLevel": 4, "Precompiled": 18, "Metaspace": 2}
+_MAX_STEPS = 32
+#: How many times longer a text may become, apart from Unicode normalization.
+_MAX_GROWTH = 32
+_STEP_GROWTH = {"ByteLevel": 4, "Metaspace": 2}
+#: Of what stands in for a character or is added to a text: a replacement, a prefix, [UNK], [CLS].
+_MAX_PIECE_CHARACTERS = 64
+_MAX_TEMPLATE_TOKENS = 64
+_MAX_WORD_CHARACTERS = 1024
+_MAX_PATTERN_CHARACTERS = 1024
+#: In one alternative of a regular expression: the unbounded repeats, and all ways to backtrack.
+_MAX_REPEATS, _MAX_CHOICES = 2, 10
 #: An escape or a class of characters: something that matches one character.
 _ATOM = re.compile(r"\\[pPx]\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
 #: References to groups, comments and free spacing: what would hide a repeat from these checks.
@@ -31,7 +37,9 @@ def vet_tokenizer(definition: str) -> None:
         _vet_model(fields["model"])
         _vet_steps([*_steps(fields.get("normalizer")), *_steps(fields.get("pre_tokenizer"))])
         _vet_templates(list(_steps(fields.get("post_processor"))))
-    except (orjson.JSONDecodeError, AttributeError, KeyError, TypeError, RecursionError):
+    except StateError:
+        raise
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError):
         raise StateError("the tokenizer is not in the format of tokenizer.json") from None
 
 
@@ -54,6 +62,8 @@ def _steps(step: Any) -> Iterator[Any]:
 def _vet_model(model: Any) -> None:
     if model.get("dropout") or model.get("alpha"):
         raise _refusal("it samples its tokens at random; save it with no dropout")
+    pieces = "unk_token", "continuing_subword_prefix", "end_of_word_suffix"
+    _vet_pieces(model.get(name) or "" for name in pieces)
     if model.get("max_input_chars_per_word", 0) > _MAX_WORD_CHARACTERS:
         raise _refusal(f"its max_input_chars_per_word is above {_MAX_WORD_CHARACTERS}")
 
@@ -61,7 +71,12 @@ def _vet_model(model: Any) -> None:
 def _vet_steps(steps: list[Any]) -> None:
     if len(steps) > _MAX_STEPS:
         raise _refusal(f"it has {len(steps)} steps before its model; the most is {_MAX_STEPS}")
-    growth: float = max((_UNICODE_GROWTH.get(step["type"], 1) for step in steps), default=1)
+    tables = [step["precompiled_charsmap"] for step in steps if "precompiled_charsmap" in step]
+    if len(tables) > 1:
+        raise _refusal("it has several Precompiled normalizers")
+    for table in filter(None, tables):
+        _vet_character_map(base64.b64decode(table))
+    growth = 1.0
     for step in steps:
         pattern = step.get("pattern") or {}
         if "Regex" in pattern:
@@ -74,6 +89,17 @@ def _vet_steps(steps: list[Any]) -> None:
         growth *= 1 + len(step.get("prepend", ""))
     if growth > _MAX_GROWTH:
         raise _refusal(f"its normalizers could make a text over {_MAX_GROWTH} times as long")
+
+
+def _vet_character_map(table: bytes) -> None:
+    """SentencePiece's: the size of a trie, the trie, and replacements that each end in a zero."""
+    replacements = table[4 + int.from_bytes(table[:4], "little") :]
+    _vet_pieces(replacements.split(b"\0"))
+
+
+def _vet_pieces(pieces: Iterable[Sized]) -> None:
+    if max(map(len, pieces), default=0) > _MAX_PIECE_CHARACTERS:
+        raise _refusal(f"it puts pieces of over {_MAX_PIECE_CHARACTERS} characters into a text")
 
 
 def _vet_pattern(pattern: str) -> None:
@@ -100,7 +126,11 @@ def _vet_templates(steps: list[Any]) -> None:
     templates = [step for step in steps if "special_tokens" in step]
     if len(steps) > _MAX_STEPS or len(templates) > 1:
         raise _refusal("it has too many post-processors")
+    _vet_pieces(step[name][0] for step in steps for name in ("cls", "sep") if name in step)
     for template in templates:
+        _vet_pieces(
+            it for special in template["special_tokens"].values() for it in special["tokens"]
+        )
         for pieces in (template["single"], template["pair"]):
             added = [piece["SpecialToken"]["id"] for piece in pieces if "SpecialToken" in piece]
             tokens = sum(len(template["special_tokens"][name]["ids"]) for name in added)

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from sparse8.errors import FormatError, TensorError
 from sparse8.torch.huggingface import HuggingFaceModel
-from tests.peers.text.tiny import POSITIONS, bert_tokenizer, relative, saved, texts
+from tests.peers.text.tiny import POSITIONS, VOCABULARY, bert_tokenizer, relative, saved, texts
 
 PAGE = Path(__file__).parents[3] / "docs/reference/hugging-face.md"
 NOISE = 0.06
@@ -160,6 +161,16 @@ def test_dynamic_rope_is_not_used_past_its_base_length(compressed):
         HuggingFaceModel("m", max_tokens=120).export()
     with pytest.raises(TensorError, match=f"at most {POSITIONS}"):
         compressed()(dict(tokenizer(["good " * POSITIONS], return_tensors="np")))
+
+
+def test_a_model_whose_tokenizer_runs_only_in_python_takes_tensors(compressed):
+    Path("vocab.txt").write_text("\n".join(VOCABULARY))
+    model, tokenizer = saved("m", "BertModel", transformers.BertJapaneseTokenizer("vocab.txt"))
+    ours = compressed()
+    found = ours(dict(tokenizer(["a good film"], return_tensors="np")))["last_hidden_state"][0]
+    assert relative(found, alone(model, tokenizer, "a good film")) < NOISE
+    with pytest.raises(ValueError, match="runs only in Python"):
+        ours.tasks.tensors(["a good film"])
 
 
 def test_a_length_past_the_table_of_positions_is_refused(tmp_path):

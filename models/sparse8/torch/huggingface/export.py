@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from sparse8.advice import option
 from sparse8.errors import FormatError, shown
 from sparse8.spec.text import TextSettings
-from sparse8.text.tokenizer import TextTokenizer
+from sparse8.text.tokenizer import SampleTokenizer
 from sparse8.torch.huggingface.pipeline import Pipeline
 from sparse8.torch.huggingface.pooling import last_token
 from sparse8.torch.tracing import OnnxChecker, first_line, is_close, traced
@@ -71,7 +71,7 @@ class _Probe(NamedTuple):
     expected: tuple[Tensor, ...] | str
 
 
-def export(whole: WholeModel, tokenizer: TextTokenizer, longest: int) -> Export:
+def export(whole: WholeModel, tokenizer: SampleTokenizer, longest: int) -> Export:
     """`longest` is at least the settings' max_tokens, up to which the trace must be right."""
     settings = tokenizer.settings
     refused = f"the architecture {shown(whole.model.config.model_type)} is not supported"
@@ -128,7 +128,7 @@ def _is_per_token(settings: TextSettings) -> bool:
     return settings.task in ("tag", "answer", "encode")
 
 
-def _random_inputs(whole: WholeModel, tokenizer: TextTokenizer, lengths: Sequence[int]) -> Inputs:
+def _random_inputs(whole: WholeModel, tokenizer: SampleTokenizer, lengths: Sequence[int]) -> Inputs:
     settings = tokenizer.settings
     vocabulary = min(whole.model.config.vocab_size, tokenizer.vocabulary_size)
     words = np.setdiff1d(np.arange(vocabulary), [settings.pad_id, *tokenizer.special_ids])

@@ -4,21 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
-import tokenizers
 import torch
 import transformers
 from tokenizers import normalizers
 from torch import nn
 
-from sparse8.advice import option
+from sparse8.advice import option, warn
 from sparse8.errors import FormatError, ParameterError, shown
 from sparse8.spec import values
 from sparse8.spec.text import ScoreActivation, Task, TextSettings
 from sparse8.spec.values import Array
 from sparse8.text.batching import calibration_inputs
-from sparse8.text.tokenizer import Sample, TextTokenizer
+from sparse8.text.tokenizer import Sample, SampleTokenizer, TextTokenizer
 from sparse8.torch.huggingface.export import USUAL_TOKENS, WholeModel, export
 from sparse8.torch.huggingface.pipeline import Pipeline, read_pipeline
+from sparse8.torch.huggingface.python_tokenizer import PythonTokenizer
 from sparse8.torch.huggingface.repository import Repository, UnknownFileError
 
 #: By how an architecture's name ends.
@@ -73,9 +73,9 @@ class HuggingFaceModel:
             tokenizer = self._load_tokenizer()
             prompts = self._pipeline.prompts | dict(prompts or {})
             self._inputs = self._choose_inputs(tokenizer, prompts)
-            self._tokenizer = TextTokenizer(self._read_settings(tokenizer, max_tokens, prompts))
-        #: `export` completes them, with what only the weights can show.
-        self.settings = self._tokenizer.settings
+            #: `export` completes them, with what only the weights can show.
+            self.settings = self._read_settings(tokenizer, max_tokens, prompts)
+            self._tokenizer = self._sample_tokenizer(tokenizer)
 
     def tokens(self, samples: Sequence[Sample]) -> dict[str, Array]:
         """The graph's inputs for texts or pairs: padded, with prompts, in narrow types."""
@@ -156,14 +156,18 @@ class HuggingFaceModel:
         self._repository.file("tokenizer_config.json")
         options = self._pipeline.tokenizer_options
         tokenizer = self._repository.load(transformers.AutoTokenizer, **options)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise FormatError(
-                f"the tokenizer of {source}, a {type(tokenizer).__name__}, runs only in Python; "
-                "it must be one that can be saved as tokenizer.json"
-            )
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
             raise FormatError(f"{source} has no tokenizer; save that beside the model")
         return tokenizer
+
+    def _sample_tokenizer(self, tokenizer: Any) -> SampleTokenizer:
+        if self.settings.tokenizer is not None:
+            return TextTokenizer(self.settings)
+        warn(
+            f"the result will take only tensors: its {type(tokenizer).__name__} runs only in "
+            "Python, so the file cannot carry it"
+        )
+        return PythonTokenizer(tokenizer, self.settings, self._pipeline.lowercases)
 
     def _choose_inputs(self, tokenizer: Any, prompts: Mapping[str, str]) -> list[str]:
         inputs = ["input_ids", "attention_mask"]
@@ -183,7 +187,7 @@ class HuggingFaceModel:
         pad_ids = tokenizer.pad_token_id, getattr(self._config, "pad_token_id", None), 0
         fields = {
             "task": task,
-            "tokenizer": _definition(tokenizer.backend_tokenizer, self._pipeline.lowercases),
+            "tokenizer": _definition(tokenizer, self._pipeline.lowercases),
             "max_tokens": self._length(tokenizer, max_tokens),
             "truncation_side": tokenizer.truncation_side,
             "split_special_tokens": bool(tokenizer.split_special_tokens),
@@ -261,8 +265,13 @@ class HuggingFaceModel:
         return length
 
 
-def _definition(backend: tokenizers.Tokenizer, lowercases: bool) -> str:
+def _definition(tokenizer: Any, lowercases: bool) -> str | None:
     """The tokenizer as transformers has set it up, which its tokenizer.json may not say."""
+    try:
+        backend = tokenizer.backend_tokenizer
+        backend.to_str()
+    except Exception:  # it has no backend, or one with a step in Python, as RoFormer's has
+        return None
     backend.no_padding()
     backend.no_truncation()
     if lowercases:

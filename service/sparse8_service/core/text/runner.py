@@ -101,7 +101,7 @@ class TextRunner:
     ) -> list[Tokens]:
         """With their spans, and not cut: callers count tokens to find where to split a text."""
         tokenizer = tasks_of(resident).tokenizer
-        prompt = tokenizer.prompt(prompt_name)
+        prompt = tokenizer.settings.prompt(prompt_name)
         limits.characters_in(texts, self._settings)
         characters = sum(len(prompt) + len(text) for text in texts)
         if characters > MAX_CHARACTERS:

@@ -1,5 +1,6 @@
 """The bodies of text requests. No message quotes a text, since messages are logged."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
@@ -12,7 +13,7 @@ from sparse8_service.errors import RequestError
 from sparse8_service.process.settings import Settings
 
 Body = TypeVar("Body", bound="TextBody")
-#: `strings` and the handlers check these, after their number.
+#: `check_texts` checks these, after their number.
 Texts = SkipValidation[str | list[str]]
 _JSON_TYPES = {
     dict: "an object",
@@ -31,6 +32,9 @@ class TextBody(BaseModel):
 
     model: str | None = Field(None, description="By default, the only model of the route's task.")
 
+    @abstractmethod
+    def check_texts(self, settings: Settings) -> None: ...
+
 
 class TruncatingBody(TextBody):
     truncate: bool = Field(True, description="If false, a text that is too long is a 400.")
@@ -45,12 +49,26 @@ class OpenAIEmbeddingRequest(TruncatingBody):
     dimensions: int | None = Field(None, description="Cuts each vector, before it is normalized.")
     prompt_name: str | None = None
 
+    def check_texts(self, settings: Settings) -> None:
+        first: Any = self.input
+        for _ in range(2):
+            first = first[0] if isinstance(first, list) and first else None
+            if type(first) is int:
+                raise RequestError(
+                    "input holds token ids, which are another tokenizer's and would be read as "
+                    "other words; send text. In LangChain, set check_embedding_ctx_length=False"
+                )
+        _check_strings(self.input, "input", settings)
+
 
 class EmbedRequest(TruncatingBody):
     inputs: Texts
     prompt_name: str | None = None
     normalize: bool = True
     dimensions: int | None = Field(None, description="Cuts each vector, before it is normalized.")
+
+    def check_texts(self, settings: Settings) -> None:
+        _check_strings(self.inputs, "inputs", settings)
 
 
 class RerankRequest(TruncatingBody):
@@ -65,6 +83,19 @@ class RerankRequest(TruncatingBody):
     top_n: int | None = Field(None, description="With `documents`.")
     rank_fields: SkipValidation[list[str] | None] = Field(None, description='Only ["text"].')
 
+    def check_texts(self, settings: Settings) -> None:
+        """Leaves only their texts in `documents`."""
+        if (self.texts is None) == (self.documents is None):
+            raise RequestError('the body must have either "texts" or "documents"')
+        if self.rank_fields not in (None, ["text"]):
+            raise RequestError('rank_fields must be ["text"]; join other fields into that one')
+        if self.documents is None:
+            _check_list(self.texts, "texts", settings)
+            _check_strings(self.texts, "texts", settings)
+        else:
+            _check_list(self.documents, "documents", settings)
+            self.documents = [_document_text(it, at) for at, it in enumerate(self.documents)]
+
 
 class PredictRequest(TruncatingBody):
     inputs: SkipValidation[str | list[str] | list[list[str]]] = Field(
@@ -73,9 +104,31 @@ class PredictRequest(TruncatingBody):
     raw_scores: bool = False
     sort: bool = Field(True, description="If false, labels come in the model's order.")
 
+    @property
+    def is_batch(self) -> bool:
+        return isinstance(self.inputs, list) and bool(self.inputs) and type(self.inputs[0]) is list
+
+    @property
+    def samples(self) -> list[Any]:
+        return list(self.inputs) if self.is_batch else [self.inputs]
+
+    def check_texts(self, settings: Settings) -> None:
+        limits.check_count(len(self.samples), settings)
+        for index, sample in enumerate(self.samples):
+            field = f"inputs[{index}]" if self.is_batch else "inputs"
+            if isinstance(sample, list) and len(sample) > 2:
+                raise RequestError(
+                    f"{field} has {len(sample)} items, and a list of strings is one text or one "
+                    'pair; for several texts, send [["a"], ["b"], ["c"]]'
+                )
+            _check_strings(sample, field, settings)
+
 
 class TagRequest(TruncatingBody):
     inputs: Texts
+
+    def check_texts(self, settings: Settings) -> None:
+        _check_strings(self.inputs, "inputs", settings)
 
 
 class TokenizeRequest(TextBody):
@@ -83,15 +136,18 @@ class TokenizeRequest(TextBody):
     add_special_tokens: bool = True
     prompt_name: str | None = None
 
+    def check_texts(self, settings: Settings) -> None:
+        _check_strings(self.inputs, "inputs", settings)
+
 
 def parse(kind: type[Body], encoded: bytes, settings: Settings) -> Body:
-    """What it returns is small enough to come back from a child process."""
+    """Only texts and options are left in the result, so it can come from a child process."""
     try:
         document = orjson.loads(encoded)
     except orjson.JSONDecodeError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(document, dict):
-        raise RequestError(f"the body is {json_type(document)}; it must be an object")
+        raise RequestError(f"the body is {_json_type(document)}; it must be an object")
     fields = {name: value for name, value in document.items() if value is not None}
     try:
         body = kind.model_validate(fields)
@@ -101,41 +157,41 @@ def parse(kind: type[Body], encoded: bytes, settings: Settings) -> Body:
         if first["type"] == "missing":
             raise RequestError(f"the body has no {shown(field)}") from None
         rule = first["msg"].replace("Input should be", "it must be")
-        raise RequestError(f"{field} is {json_type(first['input'])}; {rule}") from None
-    if isinstance(body, OpenAIEmbeddingRequest):
-        _refuse_token_ids(body.input)
-    for name in ("input", "inputs", "texts", "documents"):
-        if isinstance(texts := getattr(body, name, None), list):
-            limits.check_count(len(texts), settings)
+        raise RequestError(f"{field} is {_json_type(first['input'])}; {rule}") from None
+    body.check_texts(settings)
     return body
 
 
-def _refuse_token_ids(given: Any) -> None:
-    for _ in range(2):
-        given = given[0] if isinstance(given, list) and given else None
-        if type(given) is int:
-            raise RequestError(
-                "input holds token ids, which are another tokenizer's and would be read as other "
-                "words; send text. In LangChain, set check_embedding_ctx_length=False"
-            )
+def as_list(texts: str | list[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else texts
 
 
-def json_type(value: Any) -> str:
+def _json_type(value: Any) -> str:
     return _JSON_TYPES[type(value)]
 
 
-def listed(given: Any, field: str) -> list[Any]:
+def _check_list(given: Any, field: str, settings: Settings) -> None:
     if not isinstance(given, list):
-        raise RequestError(f"{field} is {json_type(given)}; it must be a list of strings")
+        raise RequestError(f"{field} is {_json_type(given)}; it must be a list of strings")
     if not given:
         raise RequestError(f"{field} is empty; it must hold at least one text")
-    return given
+    limits.check_count(len(given), settings)
 
 
-def strings(given: Any, field: str, may_be_one: bool = True) -> list[str]:
-    if may_be_one and isinstance(given, str):
-        return [given]
-    for index, text in enumerate(listed(given, field)):
-        if not isinstance(text, str):
-            raise RequestError(f"{field}[{index}] is {json_type(text)}; it must be a string")
-    return list(given)
+def _check_strings(given: Any, field: str, settings: Settings) -> None:
+    """One string, or a list of them."""
+    if not isinstance(given, str):
+        _check_list(given, field, settings)
+        for index, text in enumerate(given):
+            if not isinstance(text, str):
+                raise RequestError(f"{field}[{index}] is {_json_type(text)}; it must be a string")
+
+
+def _document_text(document: Any, index: int) -> str:
+    text = document.get("text") if isinstance(document, dict) else document
+    if not isinstance(text, str):
+        raise RequestError(
+            f"documents[{index}] is {_json_type(document)}; it must be a string, or an "
+            'object whose "text" is one'
+        )
+    return text

@@ -12,12 +12,9 @@ from sparse8_service.http.text.exchange import JsonList, TextExchange
 
 
 async def rerank(body: bodies.RerankRequest, exchange: TextExchange) -> JsonList:
-    if body.rank_fields not in (None, ["text"]):
-        raise RequestError('rank_fields must be ["text"]; join other fields into that one')
     if body.top_n is not None and body.top_n < 1:
         raise RequestError(f"top_n is {body.top_n}; it must be at least 1")
-    documents = bodies.listed(body.documents, "documents")
-    texts = [_text(document, index) for index, document in enumerate(documents)]
+    texts: list[Any] = body.documents or []
     logits = await exchange.run(
         texts,
         lambda tasks: tasks.rerank(
@@ -38,13 +35,3 @@ async def rerank(body: bodies.RerankRequest, exchange: TextExchange) -> JsonList
         "usage": {"total_tokens": exchange.token_count},
     }
     return JsonList(results, "results", others)
-
-
-def _text(document: Any, index: int) -> str:
-    text = document.get("text") if isinstance(document, dict) else document
-    if not isinstance(text, str):
-        raise RequestError(
-            f"documents[{index}] is {bodies.json_type(document)}; it must be a string, or an "
-            'object whose "text" is one'
-        )
-    return text

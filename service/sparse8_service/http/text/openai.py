@@ -11,7 +11,7 @@ from sparse8_service.registry.summaries import StoredVersion
 
 async def embeddings(body: bodies.OpenAIEmbeddingRequest, exchange: TextExchange) -> JsonList:
     """Vectors of length 1, as OpenAI's are."""
-    texts = bodies.strings(body.input, "input")
+    texts = bodies.as_list(body.input)
     vectors = await exchange.run(
         texts,
         lambda tasks: tasks.embed(

@@ -7,9 +7,8 @@ import numpy as np
 
 from sparse8 import __version__
 from sparse8.spec import Array
-from sparse8.text import Sample, TextTasks, Tokens
+from sparse8.text import TextTasks, Tokens
 from sparse8_service.core.text.runner import tasks_of
-from sparse8_service.errors import RequestError
 from sparse8_service.http.text import bodies, cohere
 from sparse8_service.http.text.exchange import JsonList, TextExchange
 from sparse8_service.process.settings import Settings
@@ -20,7 +19,7 @@ _MODEL_TYPES = {"embed": "embedding", "rerank": "reranker", "classify": "classif
 
 async def embed(body: bodies.EmbedRequest, exchange: TextExchange) -> JsonList:
     """A vector for each text."""
-    texts, side = bodies.strings(body.inputs, "inputs"), body.truncation_direction
+    texts, side = bodies.as_list(body.inputs), body.truncation_direction
     vectors = await exchange.run(
         texts,
         lambda tasks: tasks.embed(
@@ -32,11 +31,9 @@ async def embed(body: bodies.EmbedRequest, exchange: TextExchange) -> JsonList:
 
 async def rerank(body: bodies.RerankRequest, exchange: TextExchange) -> JsonList:
     """The best first. A body with `texts` gets TEI's answer, and one with `documents` Cohere's."""
-    if (body.texts is None) == (body.documents is None):
-        raise RequestError('the body must have either "texts" or "documents"')
     if body.texts is None:
         return await cohere.rerank(body, exchange)
-    texts = bodies.strings(body.texts, "texts", may_be_one=False)
+    texts = body.texts
     scores = await exchange.run(
         texts,
         lambda tasks: tasks.rerank(
@@ -53,12 +50,7 @@ async def rerank(body: bodies.RerankRequest, exchange: TextExchange) -> JsonList
 
 async def predict(body: bodies.PredictRequest, exchange: TextExchange) -> JsonList:
     """Each label's score, the best first. Two strings in a list are one pair, not two texts."""
-    given: Any = body.inputs
-    is_batch = not isinstance(given, str) and isinstance(bodies.listed(given, "inputs")[0], list)
-    if is_batch:
-        samples = [_sample(each, f"inputs[{index}]") for index, each in enumerate(given)]
-    else:
-        samples = [_sample(given, "inputs")]
+    samples = body.samples
     scores = await exchange.run(
         samples,
         lambda tasks: tasks.classify(
@@ -71,17 +63,7 @@ async def predict(body: bodies.PredictRequest, exchange: TextExchange) -> JsonLi
         order = _best_first(row) if body.sort else range(len(row))
         return [{"label": labels[index], "score": row[index]} for index in order]
 
-    return JsonList(map(labelled, scores) if is_batch else labelled(scores[0]))
-
-
-def _sample(given: Any, field: str) -> Sample:
-    texts = bodies.strings(given, field)
-    if len(texts) > 2:
-        raise RequestError(
-            f"{field} has {len(texts)} strings, and a list of strings is one text or one pair; "
-            'for several texts, send [["a"], ["b"], ["c"]]'
-        )
-    return texts
+    return JsonList(map(labelled, scores) if body.is_batch else labelled(scores[0]))
 
 
 def _best_first(scores: Array) -> list[int]:
@@ -90,7 +72,7 @@ def _best_first(scores: Array) -> list[int]:
 
 async def tag(body: bodies.TagRequest, exchange: TextExchange) -> JsonList:
     """For each text its entities. `start` and `end` count characters."""
-    texts = bodies.strings(body.inputs, "inputs")
+    texts = bodies.as_list(body.inputs)
     return JsonList(
         await exchange.run(
             texts, lambda tasks: tasks.tag(texts, body.truncate, body.truncation_direction)
@@ -100,12 +82,12 @@ async def tag(body: bodies.TagRequest, exchange: TextExchange) -> JsonList:
 
 async def tokenize(body: bodies.TokenizeRequest, exchange: TextExchange) -> JsonList:
     """All of each text's tokens, however many. `start` and `stop` count bytes, as TEI's do."""
-    texts, tasks, service = bodies.strings(body.inputs, "inputs"), exchange.tasks, exchange.service
+    texts, tasks, service = bodies.as_list(body.inputs), exchange.tasks, exchange.service
     found = await service.texts.tokenize(
         exchange.resident, texts, body.prompt_name, body.add_special_tokens, exchange.context
     )
     exchange.token_count = sum(len(tokens.ids) for tokens in found)
-    prompt = tasks.tokenizer.prompt(body.prompt_name)
+    prompt = tasks.settings.prompt(body.prompt_name)
     return JsonList(
         JsonList(_described(prompt + text, tokens, tasks))
         for text, tokens in zip(texts, found, strict=True)
