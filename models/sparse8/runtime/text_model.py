@@ -15,8 +15,8 @@ from sparse8.text.tasks import TextCall, TextTasks
 from sparse8.text.tokenizer import Sample
 
 T = TypeVar("T")
-#: A tokenizer in memory, over the text of its definition. That of XLM-R takes the most.
-_TOKENIZER_GROWTH = 16
+#: A tokenizer in memory, over the text of its definition. BERT takes 24, and XLM-R 38.
+_TOKENIZER_GROWTH = 32
 
 
 class TextModel(Network):
