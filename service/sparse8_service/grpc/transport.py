@@ -40,6 +40,8 @@ class Transport:
             "grpc.server.max_pending_requests_hard_limit": 2**16,
             # Or the window would grow until unread messages arrive whole. See `read_slots`.
             "grpc.http2.bdp_probe": 0,
+            "grpc.http2.lookahead_bytes": MiB // 4,
+            "grpc.http2.max_frame_size": MiB,
             # A connection that says nothing holds up a shutdown for this long.
             "grpc.server_handshake_timeout_ms": 3000,
             "grpc.max_allowed_incoming_connections": connection_limits(settings).grpc,
