@@ -3,14 +3,14 @@ import os
 import shutil
 
 from benchmarks import figures
-from benchmarks.http import throughput, upload
+from benchmarks.http import sentences, throughput, upload
 
 PAGE = "reference/server-performance.md"
 
 
 def main():
     parser = argparse.ArgumentParser(description="Benchmark the service over loopback.")
-    parser.add_argument("--only", choices=["throughput", "upload"])
+    parser.add_argument("--only", choices=["throughput", "sentences", "upload"])
     parser.add_argument("--seconds", type=int, default=2, help="the length of one run")
     parser.add_argument("--rounds", type=int, default=3, help="runs for each figure")
     parser.add_argument("--connections", type=int, default=16)
@@ -32,6 +32,9 @@ def main():
         packages = "uvicorn", "grpcio", "torch", "onnxruntime"
         publish("layer-rates", throughput.RATES_HEAD, rates, *packages)
         publish("layer-latencies", throughput.LATENCIES_HEAD, latencies)
+    if options.only in (None, "sentences"):
+        rows = sentences.report(on_server_core, options.seconds, options.rounds)
+        publish("sentences", sentences.HEAD, rows, "uvicorn", "tokenizers")
     if options.only in (None, "upload"):
         publish("uploads", upload.HEAD, upload.report(on_server_core))
 

@@ -55,11 +55,11 @@ class _Client:
             self._selector.modify(self.socket, wanted, self)
 
 
-def rates(address, request, count, warm_seconds, seconds):
-    """Answers a second, by status."""
+def rates(address, requests, warm_seconds, seconds):
+    """Answers a second, by status, with one client for each request."""
     statuses = Counter()
     with selectors.DefaultSelector() as selector:
-        clients = [_Client(address, request, selector) for _ in range(count)]
+        clients = [_Client(address, request, selector) for request in requests]
         start = time.perf_counter() + warm_seconds
         while (now := time.perf_counter()) < start + seconds:
             for key, _ in selector.select(0.01):

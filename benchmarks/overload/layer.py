@@ -39,7 +39,7 @@ def _too_many_clients(server, label, batch, binary, counts, seconds):
     runs = []
     for count in counts:
         with watching(server) as seen:
-            rates = closed_loop.rates(server.address, request, count, seconds / 3, seconds)
+            rates = closed_loop.rates(server.address, [request] * count, seconds / 3, seconds)
         if rates.keys() - {200, 503}:
             raise SystemExit(f"{label}: the statuses were {list(rates)}")
         runs.append((count, rates[200], seen))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from collections import Counter
 from contextlib import aclosing
 
@@ -60,6 +61,7 @@ async def _overloaded(server):
                 with watching(server) as seen:
                     outcomes = await open_loop.at_rate(caller, load * best, WARM_SECONDS + SECONDS)
                 found.append([label, f"{load}x", _summary(outcomes, best, seen)])
+                print(*found[-1], sep=": ", file=sys.stderr)
     return found
 
 
@@ -75,10 +77,10 @@ def _summary(outcomes, best, seen):
 
 
 async def _query_beside_the_largest(server):
-    """The largest is what ends within --max-call-seconds, less a fifth."""
+    """The largest is what ends within --max-call-seconds, less a margin for noise."""
     one = _over_http(server, "infer", named_request(encoder.tokens(1, encoder.MAX_TOKENS), True))
     async with aclosing(one):
-        count = int(0.8 * Settings().max_call_seconds * await open_loop.best_rate(one, 1))
+        count = int(0.7 * Settings().max_call_seconds * await open_loop.best_rate(one, 1))
     tensors = encoder.tokens(count, encoder.MAX_TOKENS)
     large = _over_http(server, "infer", named_request(tensors, binary=True))
 
