@@ -7,8 +7,7 @@ from itertools import islice, pairwise, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from sparse8.advice import option, warn
-from sparse8.errors import FormatError, ParameterError, shown
-from sparse8.errors import blaming as blaming
+from sparse8.errors import FormatError, ParameterError, blaming, shown
 from sparse8.formats.limits import Limits
 from sparse8.spec.activations import ACTIVATIONS, NONE
 from sparse8.spec.metadata import NO_METADATA, Metadata
