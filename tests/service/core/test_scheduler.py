@@ -210,7 +210,11 @@ def test_a_call_stops_when_its_client_leaves(with_scheduler):
     with_scheduler(story)
 
 
-def test_a_request_that_cannot_end_within_the_limit_stops_after_one_slice(with_scheduler):
+def test_a_request_that_cannot_end_within_the_limit_stops_after_its_trial(
+    with_scheduler, monkeypatch
+):
+    monkeypatch.setattr("sparse8_service.core.inference.scheduler._TRIAL_SECONDS", 0)
+
     async def story(scheduler):
         model = Echo(0.4, slices=True)
         with pytest.raises(TimeLimitError, match=r"max_call_seconds.* about 7\d such rows"):

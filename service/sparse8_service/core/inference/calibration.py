@@ -14,11 +14,14 @@ class Slowdown:
 
     def __init__(self, guess: float) -> None:
         self.factor = guess
+        #: The lowest so far, as on an idle machine.
+        self.lowest = guess
         self._ratios = deque([guess], _SAMPLES)
 
     def observe(self, seconds: float, cost: float) -> None:
         if cost > 0 and seconds > 0:
             self._ratios.append(seconds / cost)
+            self.lowest = min(self.lowest, seconds / cost)
             self.factor = median_low(self._ratios)
 
 

@@ -31,6 +31,8 @@ LONG_SECONDS = 2 * BATCH_SECONDS
 _SIZE_CLASSES = 0.01, 0.1, 1.0
 #: Admission allows for estimates that are this much too low.
 _MARGIN = 1.15
+#: A request runs this long before its speed is trusted to refuse it, as first calls are slow.
+_TRIAL_SECONDS = 0.5
 
 _FlowKey = tuple[ServedModel, int]
 
@@ -258,7 +260,7 @@ def _time_out(batch: Batch) -> None:
 
 
 def _refuse_if_hopeless(job: Job, slowdown: Slowdown) -> None:
-    """Between two slices: stop now if even twice the speed would not end within the limit."""
-    seconds_left = job.cost * slowdown.factor
-    if job.run_seconds + seconds_left / 2 > job.model.max_call_seconds:
-        job.fail(job.too_slow(job.run_seconds + seconds_left))
+    """Between two slices: stop now if even the best speed so far would not end within the limit."""
+    least_seconds = job.run_seconds + job.cost * slowdown.lowest
+    if job.run_seconds >= _TRIAL_SECONDS and least_seconds > job.model.max_call_seconds:
+        job.fail(job.too_slow(job.run_seconds + job.cost * slowdown.factor))
