@@ -43,6 +43,12 @@ def compress(cli):  # noqa: F811
     )
 
 
+def refusal(result):
+    """The error, which follows the lines of progress."""
+    assert (result.status, result.out) == (1, "")
+    return result.err.splitlines()[-1]
+
+
 def saved(architecture, **settings):
     torch.manual_seed(0)
     kind = getattr(transformers, architecture)
@@ -124,7 +130,7 @@ def test_a_repositorys_code_never_runs(compress):
     settings = json.loads(Path("m/config.json").read_text())
     settings |= {"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}
     Path("m/config.json").write_text(json.dumps(settings))
-    assert "code of its own" in compress().error
+    assert "code of its own" in refusal(compress())
     assert not Path("ran").exists()
 
 
@@ -142,7 +148,7 @@ def test_a_repositorys_code_never_runs(compress):
 def test_refusals(compress, architecture, spoil, message):
     saved(architecture)
     spoil()
-    assert message in compress().error
+    assert message in refusal(compress())
 
 
 def test_a_compressed_module_drops_into_a_pipeline_and_exports():
@@ -167,7 +173,10 @@ def example(name, *arguments):
 
 
 def test_the_classifier_example():
-    saved("BertForSequenceClassification")
+    model, tokenizer = saved("BertForSequenceClassification")
+    logits = model(**tokenizer(texts(50), padding=True, return_tensors="pt")).logits
+    model.classifier.bias -= logits.mean(0)  # so that it gives both labels
+    model.save_pretrained("m")
     same, count = map(
         int, re.findall(r"\d+", example("text_classifier.py", "--min-agreement", "0.9"))
     )

@@ -15,7 +15,8 @@ _MOST_NAMED = 4
 
 
 def print_verdict(report: Report) -> None:
-    kind = f"{report['sparsity']:.1%} sparse, int8" if report["sparsity"] else "int8, not pruned"
+    is_sparse = report["pruned"] or report["sparsity"] >= 0.0005
+    kind = f"{report['sparsity']:.1%} sparse, int8" if is_sparse else "int8, not pruned"
     say(
         f"Wrote {report['file']}: {kind}, {size(report['file_bytes'])} "
         f"(float: {size(report['float_bytes'])})."

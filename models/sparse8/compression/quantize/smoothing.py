@@ -17,6 +17,8 @@ from sparse8.spec.values import SMALLEST_NORMAL, Array
 
 #: Smoothing costs a step at run time, so rounding must cost this much, and fall by this factor.
 _HARMFUL_ERROR, _WORTHWHILE_GAIN = 0.03, 2
+#: Of a feature's mean. The gain of a nearly constant one would blow up its rounding noise.
+_LEAST_SPREAD = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,7 @@ def _quantized(
     shift, error = x.mean(axis=0), _rounding_error(layer.weight, x, sizes)
     if may_smooth and error >= _HARMFUL_ERROR:
         # Halfway between features of one size and weights of one size.
-        spread = x.std(axis=0, dtype=np.float64)
+        spread = np.maximum(x.std(axis=0, dtype=np.float64), _LEAST_SPREAD * np.abs(shift))
         effect = np.linalg.norm(layer.weight * sizes[:, None], axis=0) * spread
         share = effect / (effect.max() + SMALLEST_NORMAL)
         gain = (np.sqrt(share + 0.01) / np.where(spread, spread, 1)).astype(np.float32)
