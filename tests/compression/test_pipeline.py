@@ -357,3 +357,15 @@ def test_for_picked_layers_the_search_stops_one_percent_short_of_too_much(max_er
     next_one = pipeline.at([round(found.sparsity + 0.01, 2)])
     assert found.state[0].sparsity == pytest.approx(found.state[1].sparsity, abs=0.002)
     assert found.agreement.error <= max_error < next_one.agreement.error
+
+
+def test_outliers_after_a_layer_norm_are_smoothed_once_for_the_layers_that_read_it():
+    text = """m (float[n, 32] x) => (float[n, 32] y) {
+        h = LayerNormalization(x, gains) a = MatMul(h, one) b = MatMul(h, two) y = Mul(a, b)
+    }"""
+    gains = np.where(np.arange(32) < 2, 12.0, 1.0)
+    weights = {name: matrix(32, 32, at) / gains[:, None] for at, name in enumerate(("one", "two"))}
+    model, rows = model_of(text, gains=gains, **weights), {"x": normal(600, 32)}
+    smoothed, plain = compressed(model, rows), compressed(model, None)
+    assert [node.op_type for node in smoothed.state.model.graph.node].count("Sub") == 1
+    assert fresh_error(model, smoothed, rows) < 0.7 * fresh_error(model, plain, rows)

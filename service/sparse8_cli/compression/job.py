@@ -34,9 +34,9 @@ class Job:
         self._check_flags(kind)
         self._check_outputs(kind)
         format = formats.format_of(self.output)
-        model, samples, revision = self._read(kind, progress)
         needs_chain = not formats.FORMATS[format].holds_networks
         with recorded_warnings() as warnings:
+            model, samples, revision = self._read(kind, progress)
             pipeline = Pipeline(
                 model, samples, self.options, progress, needs_chain=needs_chain, sweeps=self.sweeps
             )

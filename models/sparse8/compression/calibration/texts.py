@@ -19,7 +19,7 @@ Tokenize = Callable[[Sequence[Text]], Arrays]
 _TOKENIZED_AT_ONCE = 256
 #: A reranker is judged on this many documents for each query.
 _DOCUMENTS = 100
-_FEWEST_QUERIES, _MOST_QUERIES, _RANKED_CHARACTERS = 12, 50, 1_200_000
+_FEWEST_QUERIES, _MOST_QUERIES, _RANKED_CHARACTERS = 12, 50, 800_000
 #: No model reads more of a text than about this.
 _LONGEST_READ = 2000
 _STAND_INS = 300

@@ -9,6 +9,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from sparse8.formats.onnx.writer.emitter import Emitter
 from sparse8.graph import Graph, Linear, Node
+from sparse8.graph.fusions import fuse_layer_norms
 from sparse8.graph.input_rules import InputRules
 from sparse8.graph.passes.elimination import is_no_op
 from sparse8.spec.activations import NONE
@@ -60,6 +61,11 @@ class FloatGraph:
                 return False
             name = node.writes[0]
         return graph.is_float32(graph.inputs[0])
+
+    def layer_norm_outputs(self) -> set[str]:
+        fused = self.graph.copy()
+        fuse_layer_norms(fused)
+        return {node.writes[0] for node in fused.nodes if node.operator == "sparse8.LayerNorm"}
 
     def input_rules(self, specs: Sequence[TensorSpec]) -> InputRules:
         return InputRules(specs, self.graph)
@@ -120,15 +126,18 @@ class FloatGraph:
         """To be stored: each of these layers takes `(x - shift) * gain`."""
         graph = self.graph.copy()
         replacements: dict[Node, list[Node]] = {}
+        made: dict[tuple[str, int], str] = {}  # layers with one input and one smoothing share it
         for node in (each for each in self.linears if each.layer in smoothings):
-            parts = "shift", "gain", "centred", "smoothed"
-            shift, gain, centred, smoothed = (f"{node.writes[0]}:{part}" for part in parts)
-            graph.constants.arrays.update(zip((shift, gain), smoothings[node.layer], strict=True))
-            replacements[node] = [
-                Node.new("Sub", [node.inputs[0], shift], centred),
-                Node.new("Mul", [centred, gain], smoothed),
-                node.replace([smoothed]),
-            ]
+            smoothing, replacements[node] = smoothings[node.layer], []
+            if (key := (node.inputs[0], id(smoothing))) not in made:
+                parts = "shift", "gain", "centred", "smoothed"
+                shift, gain, centred, made[key] = (f"{node.writes[0]}:{part}" for part in parts)
+                graph.constants.arrays.update(zip((shift, gain), smoothing, strict=True))
+                replacements[node] += [
+                    Node.new("Sub", [node.inputs[0], shift], centred),
+                    Node.new("Mul", [centred, gain], made[key]),
+                ]
+            replacements[node].append(node.replace([made[key]]))
         graph.replace_nodes(replacements)
         return replace(self, graph=graph)
 

@@ -95,6 +95,8 @@ class Program:
         self.graph = graph = source.graph
         #: The tensors whose values depend on a layer's weights.
         self.varying: set[str] = set()
+        #: The tensors that a layer norm gives.
+        self.normalized = source.layer_norm_outputs()
         taped = set(graph.outputs)
         for node in graph.nodes:
             follows = node.operator not in BLIND and not self.varying.isdisjoint(node.reads)
