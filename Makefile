@@ -92,7 +92,6 @@ bench-http: .venv-peers/ready
 bench-overload: .venv-dev/ready
 	$(DEV)/python -m benchmarks.overload
 
-# Takes hours. OPTIONS='--minutes 5 --scored 200' is a short run; --help lists the others.
 bench-accuracy: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.accuracy $(OPTIONS)
 

@@ -24,7 +24,7 @@ def follow(directory, *make_flags):
         "TMPDIR": str(directory),
         "MAKEFLAGS": "",
     }
-    # A `console` block downloads a model and trains it, so it is left to `make bench-accuracy`.
+    # A `console` block downloads a model, so it is left to `make test-peers`.
     (_, first), *blocks = re.findall(r"^```(sh|python)\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE)
     serve = shlex.split(first.splitlines()[0], comments=True)
     script = "\n".join(_as_shell(*block) for block in blocks).replace("http://127.0.0.1:8000", url)

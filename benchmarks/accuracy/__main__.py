@@ -1,49 +1,46 @@
-"""Compresses DistilBERT and MiniLM, and writes their accuracy and speed into the docs.
+"""Scores the models of `make bench-models` on texts that they never saw, and rewrites the docs.
 
-It keeps each finished point, so a run that is stopped goes on from there.
+It counts for itself, with none of the code that gives `sparse8 compress` its report.
 """
 
 import argparse
-from pathlib import Path
+import os
 
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+import numpy as np
+
+import sparse8
 from benchmarks import figures
-from benchmarks.accuracy import page
-from benchmarks.accuracy.cases import CASES
-from benchmarks.accuracy.runs import Runs
+from benchmarks.accuracy import texts
+from benchmarks.models import engines, speed, workloads
+from benchmarks.models.cases import CASES, compressed
 
-STAGES = "compress", "score", "time", "publish"
+
+def rows_of(case):
+    report = sparse8.load(compressed(case)).card["report"]
+    reported = f"{report['agreement']:.1%} ± {100 * report['uncertainty']:.1f}"
+    yield case.title, "The report of `compress`", reported
+    kinds = {"Like the samples": texts.like_the_samples(), "Python's manual": texts.manual()}
+    reviews = texts.labelled_whole_reviews() if case.is_classifier else {}
+    if reviews:
+        kinds["Whole reviews"] = list(reviews)
+    ours = engines.ours(case)
+    for kind, unseen in kinds.items():
+        token_ids = workloads.tokenize(case.hub_id, unseen)
+        found, exact = speed.singly(ours, token_ids), speed.float_answers(case, token_ids)
+        figure = f"{speed.fidelity(case, found, exact).agreement:.1%}"
+        if kind == "Whole reviews":
+            right = [np.mean(y.argmax(axis=1) == list(reviews.values())) for y in (found, exact)]
+            figure += "; accuracy {:.1%}, float {:.1%}".format(*right)
+        yield case.title, f"{kind} ({len(unseen):,})", figure
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--model", nargs="+", choices=CASES, default=list(CASES))
-    add("--minutes", type=float, default=30, help="for each recovered model, pruning included")
-    add("--scored", type=int, default=2000, help="how many texts to score on, up to 5,000")
-    add("--one-shot", nargs="*", type=float, help="sparsities, in place of the model's own")
-    add("--recovered", nargs="*", type=float, help="the same, to recover")
-    add("--no-search", action="store_true", help="leave out --max-error")
-    add("--stages", nargs="+", choices=STAGES, default=STAGES)
-    add("--folder", type=Path, default=figures.DOCS.parent / "build" / "accuracy")
-    options = parser.parse_args()
-
-    given = {name: getattr(options, name) for name in ("one_shot", "recovered")}
-    changes = {name: shares for name, shares in given.items() if shares is not None}
-    changes |= {"max_error": None} if options.no_search else {}
-    for name in options.model:
-        case = CASES[name]._replace(**changes)
-        runs = Runs(case, options.folder / name, options.minutes, options.scored)
-        for stage in STAGES[:-1]:
-            if stage in options.stages:
-                getattr(runs, stage)()
-        if "time" in options.stages:
-            print(f"\n{case.title}\n\n{page.text(runs)}", flush=True)
-        if "publish" in options.stages:
-            image = f"accuracy-{name}-{figures.CPU}.png"
-            page.plot(runs, figures.DOCS / image)
-            shown = f"![{case.title}: {case.measure} against speed]({image})\n\n{page.text(runs)}"
-            figures.publish("compress-models.md", name, shown)
+    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    rows = [row for name in parser.parse_args().models for row in rows_of(CASES[name])]
+    print(figures.publish_table("reference/compression.md", "accuracy", ["Model", "Texts"], rows))
 
 
-if __name__ == "__main__":
-    main()
+main()

@@ -5,9 +5,7 @@ Errors are those of the finished int8 layers, on paragraphs that calibration nev
 """
 
 import argparse
-import re
 import time
-from pydoc_data.topics import topics
 from statistics import geometric_mean
 
 import numpy as np
@@ -15,16 +13,10 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import sparse8
+from benchmarks.accuracy.texts import manual
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 HELD_OUT_ROWS = 2048
-
-
-def paragraphs():
-    """Each paragraph of prose once, in the manual's order, without code or tables."""
-    blocks = (block for text in topics.values() for block in text.split("\n\n"))
-    prose = (" ".join(block.split()) for block in blocks if re.match(r"[A-Z][a-z]* ", block))
-    return list(dict.fromkeys(text for text in prose if len(text) > 200))
 
 
 @torch.no_grad()
@@ -63,7 +55,7 @@ def main():
         for name, module in model.named_modules()
         if ".ffn.lin" in name and options.only in name
     }
-    texts = paragraphs()
+    texts = manual(shortest=200)
     cut = len(texts) * 4 // 5
     calibration = layer_inputs(model, layers, texts[:cut], options.rows)
     held_out = layer_inputs(model, layers, texts[cut:], HELD_OUT_ROWS)

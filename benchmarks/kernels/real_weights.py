@@ -19,8 +19,9 @@ CALIBRATION_ROWS, HELD_OUT_ROWS, TIMED_ROWS = 4096, 1024, 128
 
 
 def real_weights():
-    from benchmarks.accuracy.layers import MODEL, layer_inputs, paragraphs
     from transformers import AutoModelForSequenceClassification
+
+    from benchmarks.accuracy.layers import MODEL, layer_inputs, paragraphs
 
     model = AutoModelForSequenceClassification.from_pretrained(MODEL).base_model.eval()
     modules, texts = {name: model.get_submodule(name) for name in LAYERS}, paragraphs()

@@ -144,8 +144,9 @@ def samples(model):
     if model == "vit":
         images = np.random.default_rng(0).uniform(-1, 1, (8, 1, 3, 224, 224))
         return [{"pixel_values": image.astype(np.float32)} for image in images]
-    from benchmarks.accuracy.layers import paragraphs
     from transformers import AutoTokenizer
+
+    from benchmarks.accuracy.layers import paragraphs
 
     tokenizer = AutoTokenizer.from_pretrained(MODELS[model].hub_id)
     options = {

@@ -27,7 +27,7 @@ spec:
             matchLabels: {app: sparse8}
       containers:
         - name: sparse8
-          image: sparse8:0.1.0
+          image: sparse8:0.2.0
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from sparse8.runtime.quantization import requantize as requantize
     from sparse8.runtime.text_model import TextModel as TextModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that reading a file or printing help doesn't wait for Numba.
 _HOMES = {
