@@ -67,7 +67,10 @@ async def _overloaded(server):
 
 def _summary(outcomes, best, seen):
     answers = [each for each in outcomes if each.kind == ANSWERED]
-    useful = sum(0 <= each.ended_at - WARM_SECONDS < SECONDS for each in answers) / SECONDS
+    ends = [each.ended_at for each in answers if 0 <= each.ended_at - WARM_SECONDS < SECONDS]
+    # From the first answer in the window to the last, unless answers stopped well before its end.
+    span = max(max(ends) - min(ends), SECONDS - 2 / best) if ends else SECONDS
+    useful = max(0, len(ends) - 1) / span
     slowest = max(each.ended_at - each.sent_at for each in answers)
     late = Counter(each.kind for each in outcomes)[LATE]
     return (

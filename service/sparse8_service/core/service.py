@@ -48,7 +48,7 @@ from sparse8_service.registry.summaries import ModelEntry, StoredVersion
 
 #: Receives an upload's bytes, and adds them to the claim as they arrive.
 Receiver = Callable[[Claim], Awaitable[bytes]]
-_TRIM_AFTER_BYTES = 2**26
+_TRIM_AFTER_BYTES = 2**24
 
 
 class Service:

@@ -224,6 +224,21 @@ def test_a_request_that_cannot_end_within_the_limit_stops_after_its_trial(
     with_scheduler(story)
 
 
+def test_the_time_limit_is_for_each_plan_of_a_request(with_scheduler):
+    limits = []
+
+    class Timed(Echo):
+        def run(self, plans, seconds, cancelled):
+            limits.append(seconds)
+            return super().run(plans, seconds, cancelled)
+
+    async def story(scheduler):
+        await scheduler.submit(Timed(10, slices=True), [plan_of(np.arange(2)) for _ in range(3)])
+        assert [seconds == 30 for seconds in limits] == [True, False] * 3
+
+    with_scheduler(story)
+
+
 @pytest.mark.parametrize("earlier", [0, 1, 20])
 def test_one_pause_does_not_move_the_estimate_but_a_lasting_change_does(earlier):
     slowdown = Slowdown(1.0)

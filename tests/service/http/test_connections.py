@@ -1,10 +1,12 @@
 """Connections as real clients make them: pipelined, upgrading, closing, silent and many."""
 
 import json
+import re
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
 from http.client import HTTPResponse, parse_headers
+from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
@@ -14,14 +16,18 @@ import pytest
 
 from tests.servers import eventually, running_server, with_patch
 from tests.service.calls import connect, mark_of, marked, metric, request_of, upload
+from tests.service.grpc.calls import dial, message_of
+from tests.service.grpc.calls import request_of as grpc_request
 
 X = np.ones((2, 4), np.float32)
 FILES = 256
 LIMITS = f"""
 import resource
+from sparse8_service.grpc import read_slots
 from sparse8_service.http import connections
 resource.setrlimit(resource.RLIMIT_NOFILE, ({FILES}, {FILES}))
 connections.HEADER_SECONDS = 2
+read_slots._LEASE_SECONDS = 60  # so that no client counts as slow
 """
 
 
@@ -142,6 +148,22 @@ def test_headers_have_a_time_limit_and_a_size_limit_but_an_idle_connection_stays
         kept.sendall(raw("m", request_of(X)))
         assert status_on(kept) == 200
     eventually(lambda: any("headers_too_slow" in event for event in limited.events()))
+
+
+def test_a_burst_of_large_grpc_messages_takes_little_memory_and_gives_it_back(limited):
+    def memory(field):
+        status = Path(f"/proc/{limited.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024
+
+    message = message_of(grpc_request("m", np.zeros((1_100_000, 4), np.float32)))
+    Path(f"/proc/{limited.process.pid}/clear_refs").write_text("5")  # resets the peak
+    before = memory("VmRSS")
+    with ExitStack() as channels:
+        rpcs = [channels.enter_context(dial(limited)) for _ in range(24)]
+        calls = [rpc.start("ModelInfer", message) for rpc in rpcs]
+        assert {"OK"} <= {call.code().name for call in calls} <= {"OK", "UNAVAILABLE"}
+    assert memory("VmHWM") - before < len(calls) * len(message) / 2
+    eventually(lambda: memory("VmRSS") - before < len(calls) * len(message) / 5)
 
 
 def test_a_silent_grpc_connection_does_not_hold_up_sigterm(limited):

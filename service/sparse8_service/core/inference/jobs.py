@@ -26,7 +26,10 @@ class Job:
         self.cost = 0.0
         #: Drops the job if it has not started in time.
         self.expiry: asyncio.TimerHandle | None = None
-        self.run_seconds = 0.0
+        self.has_started = False
+        #: The time that the present plan has run. `max_call_seconds` bounds each plan, because
+        #: clients that send many texts at once cannot be told to send fewer.
+        self.plan_seconds = 0.0
         self.outputs: list[Tensors] = []
         # Of the plan that is running in slices.
         self._rows_done = 0
@@ -35,6 +38,14 @@ class Job:
     @property
     def is_complete(self) -> bool:
         return len(self.outputs) == len(self.plans)
+
+    @property
+    def is_within_a_plan(self) -> bool:
+        return self._rows_done > 0
+
+    def plan_cost_left(self) -> float:
+        plan = self.plans[len(self.outputs)]
+        return self.model.cost([plan]) * (1 - self._rows_done / plan.rows)
 
     def next_part(self, max_cost: float) -> tuple[CallPlan, float]:
         """The next plan, or a slice of it if it costs more than this and can be cut; its cost."""
@@ -72,8 +83,8 @@ class Job:
 
     def too_slow(self, needed_seconds: float | None = None) -> TimeLimitError:
         limit, advice = self.model.max_call_seconds, "send smaller inputs"
-        rows = sum(plan.rows for plan in self.plans)
-        if needed_seconds and (fitting := int(rows * limit / needed_seconds)):
+        if needed_seconds:
+            fitting = max(1, int(self.plans[len(self.outputs)].rows * limit / needed_seconds))
             advice = f"send at most about {fitting} such rows at a time"
         return TimeLimitError(
             f"the call needs more than the {limit:g} s that {option('max_call_seconds')} allows; "
@@ -99,7 +110,7 @@ class Batch:
         self.jobs.append(job)
         self.parts.append(part)
         self.costs.append(cost)
-        self.max_seconds = min(self.max_seconds, self.model.max_call_seconds - job.run_seconds)
+        self.max_seconds = min(self.max_seconds, self.model.max_call_seconds - job.plan_seconds)
 
     def run(self) -> None:
         """On any thread. It leaves the outputs in the jobs, and their errors in `errors`."""
@@ -120,7 +131,8 @@ class Batch:
     def answer(self) -> None:
         """On the event loop, after `run`."""
         for job in self.jobs:
-            job.run_seconds += self.seconds
+            job.has_started = True
+            job.plan_seconds = job.plan_seconds + self.seconds if job.is_within_a_plan else 0.0
             if job in self.errors:
                 job.fail(self.errors[job])
             elif job.is_complete and not job.result.done():

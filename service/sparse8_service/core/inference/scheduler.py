@@ -261,6 +261,7 @@ def _time_out(batch: Batch) -> None:
 
 def _refuse_if_hopeless(job: Job, slowdown: Slowdown) -> None:
     """Between two slices: stop now if even the best speed so far would not end within the limit."""
-    least_seconds = job.run_seconds + job.cost * slowdown.lowest
-    if job.run_seconds >= _TRIAL_SECONDS and least_seconds > job.model.max_call_seconds:
-        job.fail(job.too_slow(job.run_seconds + job.cost * slowdown.factor))
+    if job.is_within_a_plan and job.plan_seconds >= _TRIAL_SECONDS:
+        cost = job.plan_cost_left()
+        if job.plan_seconds + cost * slowdown.lowest > job.model.max_call_seconds:
+            job.fail(job.too_slow(job.plan_seconds + cost * slowdown.factor))

@@ -96,7 +96,7 @@ class Metrics:
         if counters is None:
             return
         for job in batch.jobs:
-            if not job.run_seconds:
+            if not job.has_started:
                 counters.queue.observe(batch.started_at - job.queued_at)
                 counters.computed.count += 1
             counters.computed.seconds += batch.seconds
