@@ -60,7 +60,7 @@ class Outline(NamedTuple):
     spans: list[tuple[int, int]]
 
 
-class _Tensor(NamedTuple):
+class _MessageInput(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     shape: list[int]
@@ -109,14 +109,14 @@ def decode(message: bytes, parts: Outline) -> tuple[Envelope, dict[str, Array]]:
     return envelope, inputs
 
 
-def _parse(header: bytes, raw_count: int) -> tuple[Envelope, list[_Tensor]]:
+def _parse(header: bytes, raw_count: int) -> tuple[Envelope, list[_MessageInput]]:
     try:
         request = _Request.FromString(header)
     except DecodeError:
         raise wire.malformed() from None
     message = validated(_document(request))
     envelope = envelope_of(message)
-    tensors: dict[str, _Tensor] = {}
+    tensors: dict[str, _MessageInput] = {}
     for index, (given, sent) in enumerate(zip(message["inputs"], request.inputs, strict=True)):
         name, datatype, field = given["name"], given["datatype"], f"inputs[{index}]"
         if name in tensors:
@@ -127,7 +127,7 @@ def _parse(header: bytes, raw_count: int) -> tuple[Envelope, list[_Tensor]]:
             array = None if is_raw else _typed(sent.contents, f"{field}.contents", datatype, shape)
         except TensorError as error:
             raise TensorError(f"in the input {shown(name)}, {error}") from None
-        tensors[name] = _Tensor(name, DTYPES[datatype], shape, array)
+        tensors[name] = _MessageInput(name, DTYPES[datatype], shape, array)
     wanted = sum(tensor.array is None for tensor in tensors.values())
     if wanted != raw_count:
         raise TensorError(

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 
-from sparse8_service.registry.models.interface import ServedModel
+from sparse8_service.registry.models.interface import PackedModel
 
 # A replaced version stays for this long after a request that named it.
 PINNED_SECONDS = 60.0
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.005
 class Resident:
     name: str
     version: int
-    model: ServedModel
+    model: PackedModel
     #: The size of its stored file.
     file_bytes: int
     loaded_at: float = field(default_factory=monotonic)

@@ -23,14 +23,14 @@ STATE = encoder(width=32, depth=1)
 OUTPUT = "sentence_embedding"
 # A token is estimated at 0.1 ms, whatever it takes, so a batch has room for 250.
 PATCH = """
-from sparse8_service.core.inference.calibration import Slowdown
-from sparse8_service.registry.models.network import ServedNetwork
+from sparse8_service.core.inference.slowdown import Slowdown
+from sparse8_service.registry.models.network import PackedNetwork
 from tests.service.core.holding import Hold
 
-hold, run = Hold({!r}), ServedNetwork.run
+hold, run = Hold({!r}), PackedNetwork.run
 Slowdown.observe = lambda *_: None
-ServedNetwork.cost = lambda _, plans: sum(plan.inputs["input_ids"].size for plan in plans) * 1e-4
-ServedNetwork.run = lambda *call: hold.wait_if_wanted() or run(*call)
+PackedNetwork.cost = lambda _, plans: sum(plan.inputs["input_ids"].size for plan in plans) * 1e-4
+PackedNetwork.run = lambda *call: hold.wait_if_wanted() or run(*call)
 """
 
 

@@ -9,13 +9,13 @@ from time import monotonic
 import numpy as np
 
 from sparse8.errors import Sparse8Error, TensorError, TimeLimitError, option
-from sparse8_service.registry.models.interface import CallPlan, ServedModel, Tensors
+from sparse8_service.registry.models.interface import CallPlan, PackedModel, Tensors
 
 
-class Job:
+class InferenceJob:
     """A request's plans. They run in order, each whole or in slices of rows."""
 
-    def __init__(self, model: ServedModel, plans: Sequence[CallPlan], deadline: float) -> None:
+    def __init__(self, model: PackedModel, plans: Sequence[CallPlan], deadline: float) -> None:
         self.model = model
         self.plans = plans
         self.deadline = deadline
@@ -92,21 +92,21 @@ class Job:
         )
 
 
-class Batch:
+class RequestBatch:
     """The next parts of one or more jobs, which one call of their model runs."""
 
-    def __init__(self, model: ServedModel, cancelled: threading.Event | None = None) -> None:
+    def __init__(self, model: PackedModel, cancelled: threading.Event | None = None) -> None:
         self.model = model
         self.cancelled = cancelled
-        self.jobs: list[Job] = []
+        self.jobs: list[InferenceJob] = []
         self.parts: list[CallPlan] = []
         self.costs: list[float] = []
         self.max_seconds = math.inf
         self.started_at = monotonic()
         self.seconds = 0.0
-        self.errors: dict[Job, Exception] = {}
+        self.errors: dict[InferenceJob, Exception] = {}
 
-    def add(self, job: Job, part: CallPlan, cost: float = 0.0) -> None:
+    def add(self, job: InferenceJob, part: CallPlan, cost: float = 0.0) -> None:
         self.jobs.append(job)
         self.parts.append(part)
         self.costs.append(cost)

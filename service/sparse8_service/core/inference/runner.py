@@ -16,7 +16,7 @@ from sparse8_service.core.results import Answer
 from sparse8_service.errors import QueueFullError
 from sparse8_service.process.executors import Executor
 from sparse8_service.process.settings import MiB, Settings
-from sparse8_service.registry.models.interface import CallPlan, ServedModel
+from sparse8_service.registry.models.interface import CallPlan, PackedModel
 from sparse8_service.registry.residency import Residency, Resident
 
 _LOOP_CLASSIFICATION_BYTES = MiB // 8
@@ -51,9 +51,9 @@ class Runner:
         self._scheduler = scheduler
         self._codecs = codecs
         self._residency = residency
-        self._refusals: WeakKeyDictionary[ServedModel, _Refusal] = WeakKeyDictionary()
+        self._refusals: WeakKeyDictionary[PackedModel, _Refusal] = WeakKeyDictionary()
 
-    def refuse_early(self, model: ServedModel, context: RequestContext) -> None:
+    def refuse_early(self, model: PackedModel, context: RequestContext) -> None:
         """Decode nothing that is like a request for which the queue has just had no room.
 
         Under a flood, decoding only to refuse would take the time that admitted requests need.
@@ -143,5 +143,5 @@ class Runner:
             )
 
 
-def _plans(model: ServedModel, questions: Sequence[Question]) -> list[CallPlan]:
+def _plans(model: PackedModel, questions: Sequence[Question]) -> list[CallPlan]:
     return [model.plan(each.inputs, each.parameters, each.outputs) for each in questions]

@@ -15,11 +15,11 @@ from functools import partial
 from time import monotonic
 
 from sparse8.errors import option
-from sparse8_service.core.inference.calibration import Calibration, Slowdown
-from sparse8_service.core.inference.jobs import Batch, Job
+from sparse8_service.core.inference.jobs import InferenceJob, RequestBatch
+from sparse8_service.core.inference.slowdown import Slowdown, Slowdowns
 from sparse8_service.errors import OverloadedError, QueueFullError
 from sparse8_service.process.executors import LONG_CALLS, Executor
-from sparse8_service.registry.models.interface import CallPlan, ServedModel, Tensors
+from sparse8_service.registry.models.interface import CallPlan, PackedModel, Tensors
 
 #: The most kernel time that one pass of the event loop takes on, to save two thread hops.
 LOOP_SECONDS = 0.002
@@ -34,7 +34,7 @@ _MARGIN = 1.15
 #: A request runs this long before its speed is trusted to refuse it, as first calls are slow.
 _TRIAL_SECONDS = 0.5
 
-_FlowKey = tuple[ServedModel, int]
+_FlowKey = tuple[PackedModel, int]
 
 
 class _Flow:
@@ -42,9 +42,9 @@ class _Flow:
         self.key = key
         self.slowdown = slowdown
         #: In order of arrival, with those that are running.
-        self.jobs: dict[Job, None] = {}
+        self.jobs: dict[InferenceJob, None] = {}
         self.cost = 0.0
-        self.running: Batch | None = None
+        self.running: RequestBatch | None = None
 
     def backlog_seconds(self, now: float) -> float:
         seconds = self.cost * self.slowdown.factor
@@ -52,8 +52,8 @@ class _Flow:
             seconds -= min(now - batch.started_at, sum(batch.costs) * self.slowdown.factor)
         return max(seconds, 0)
 
-    def next_batch(self) -> Batch:
-        batch = Batch(self.key[0], threading.Event())
+    def next_batch(self) -> RequestBatch:
+        batch = RequestBatch(self.key[0], threading.Event())
         room = max_cost = BATCH_SECONDS / self.slowdown.factor
         for job in self.jobs:
             if job.result.done():
@@ -65,7 +65,7 @@ class _Flow:
             room -= cost
         return batch
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: InferenceJob) -> None:
         if job in self.jobs:
             del self.jobs[job]
             self.cost -= job.cost
@@ -73,27 +73,27 @@ class _Flow:
 
 class Scheduler:
     def __init__(
-        self, executor: Executor, max_queue_seconds: float, count: Callable[[Batch], None]
+        self, executor: Executor, max_queue_seconds: float, count: Callable[[RequestBatch], None]
     ) -> None:
         self._executor = executor
         self._max_queue_seconds = max_queue_seconds
         self._count = count
         self._loop = asyncio.get_running_loop()
-        self._calibration = Calibration()
-        self._arrivals: dict[ServedModel, list[Job]] = {}
+        self._slowdowns = Slowdowns()
+        self._arrivals: dict[PackedModel, list[InferenceJob]] = {}
         #: In the order of their turns.
         self._flows: dict[_FlowKey, _Flow] = {}
         #: The batch that the next one waits for.
-        self._turn: Batch | None = None
+        self._turn: RequestBatch | None = None
         self._running = 0
 
     def submit(
-        self, model: ServedModel, plans: Sequence[CallPlan], deadline: float = math.inf
+        self, model: PackedModel, plans: Sequence[CallPlan], deadline: float = math.inf
     ) -> asyncio.Future[list[Tensors]]:
         """Each plan's outputs. The requests of one pass of the event loop are handled together."""
         if not self._arrivals:
             self._loop.call_soon(self._dispatch)
-        job = Job(model, plans, deadline)
+        job = InferenceJob(model, plans, deadline)
         self._arrivals.setdefault(model, []).append(job)
         return job.result
 
@@ -114,18 +114,18 @@ class Scheduler:
         if self._flows:
             self._advance()
 
-    def _run_on_loop(self, model: ServedModel, jobs: list[Job]) -> None:
-        batch = Batch(model)
+    def _run_on_loop(self, model: PackedModel, jobs: list[InferenceJob]) -> None:
+        batch = RequestBatch(model)
         for job in jobs:
             batch.add(job, job.plans[0])
         batch.run()
         self._count(batch)
         batch.answer()
 
-    def _enqueue(self, job: Job) -> None:
+    def _enqueue(self, job: InferenceJob) -> None:
         job.cost = sum(job.model.cost([plan]) for plan in job.plans)
         key = job.model, bisect_left(_SIZE_CLASSES, job.cost)
-        flow = self._flows.get(key) or _Flow(key, self._calibration.of(*key))
+        flow = self._flows.get(key) or _Flow(key, self._slowdowns.of(*key))
         # An idle server tries anything. So an estimate that is too high gets corrected.
         if self._flows and (refusal := self._refusal(job, flow)):
             return job.fail(refusal)
@@ -137,7 +137,7 @@ class Scheduler:
         job.expiry = self._loop.call_later(patience, self._expire, job)
         job.result.add_done_callback(partial(self._forget, flow, job))
 
-    def _refusal(self, job: Job, flow: _Flow) -> OverloadedError | None:
+    def _refusal(self, job: InferenceJob, flow: _Flow) -> OverloadedError | None:
         now = monotonic()
         others = [each.backlog_seconds(now) for each in self._flows.values() if each is not flow]
 
@@ -158,7 +158,7 @@ class Scheduler:
             )
         return None
 
-    def _expire(self, job: Job) -> None:
+    def _expire(self, job: InferenceJob) -> None:
         waited = monotonic() - job.queued_at
         cause = "its deadline" if waited < self._max_queue_seconds - 0.01 else None
         job.fail(
@@ -169,7 +169,7 @@ class Scheduler:
             )
         )
 
-    def _forget(self, flow: _Flow, job: Job, _: object) -> None:
+    def _forget(self, flow: _Flow, job: InferenceJob, _: object) -> None:
         """A job has its answer or its error, or its client has left."""
         _stop_expiry(job)
         flow.remove(job)
@@ -191,7 +191,7 @@ class Scheduler:
             elif self._running < LONG_CALLS:
                 self._start(flow, batch)
 
-    def _start(self, flow: _Flow, batch: Batch) -> None:
+    def _start(self, flow: _Flow, batch: RequestBatch) -> None:
         flow.running = batch
         self._running += 1
         for job in batch.jobs:
@@ -203,7 +203,7 @@ class Scheduler:
         done = self._executor.submit(batch.run)
         done.add_done_callback(partial(self._finish, flow, batch, timers))
 
-    def _end_turn(self, batch: Batch) -> None:
+    def _end_turn(self, batch: RequestBatch) -> None:
         if self._turn is batch:
             self._turn = None
         self._advance()
@@ -211,7 +211,7 @@ class Scheduler:
     def _finish(
         self,
         flow: _Flow,
-        batch: Batch,
+        batch: RequestBatch,
         timers: list[asyncio.TimerHandle],
         done: asyncio.Future[None],
     ) -> None:
@@ -242,24 +242,24 @@ def _can_merge(first: CallPlan, other: CallPlan) -> bool:
     return first.merge_key is not None and first.merge_key == other.merge_key
 
 
-def _cost_on_loop(model: ServedModel, jobs: list[Job]) -> float:
+def _cost_on_loop(model: PackedModel, jobs: list[InferenceJob]) -> float:
     """Infinite unless the jobs are one batch whose time is known."""
     plans = [plan for job in jobs for plan in job.plans if _can_merge(jobs[0].plans[0], plan)]
     return model.cost(plans) if model.has_exact_cost and len(plans) == len(jobs) else math.inf
 
 
-def _stop_expiry(job: Job) -> None:
+def _stop_expiry(job: InferenceJob) -> None:
     if job.expiry:
         job.expiry.cancel()
         job.expiry = None
 
 
-def _time_out(batch: Batch) -> None:
+def _time_out(batch: RequestBatch) -> None:
     for job in batch.jobs:
         job.fail(job.too_slow())
 
 
-def _refuse_if_hopeless(job: Job, slowdown: Slowdown) -> None:
+def _refuse_if_hopeless(job: InferenceJob, slowdown: Slowdown) -> None:
     """Between two slices: stop now if even the best speed so far would not end within the limit."""
     if job.is_within_a_plan and job.plan_seconds >= _TRIAL_SECONDS:
         cost = job.plan_cost_left()

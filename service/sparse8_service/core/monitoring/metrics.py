@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 from prometheus_client import ProcessCollector
 
 from sparse8.errors import Sparse8Error
-from sparse8_service.core.inference.jobs import Batch
+from sparse8_service.core.inference.jobs import RequestBatch
 from sparse8_service.core.memory_budget import Budget
 from sparse8_service.core.monitoring.counters import ModelCounters, Report, ServerCounters
 from sparse8_service.core.request_context import RequestContext
 from sparse8_service.errors import StoreError
-from sparse8_service.registry.models.interface import ServedModel
+from sparse8_service.registry.models.interface import PackedModel
 from sparse8_service.registry.registry import Registry
 from sparse8_service.registry.residency import Resident
 
@@ -33,7 +33,7 @@ class Metrics:
         self._queue = queue
         self._backlog_seconds = backlog_seconds
         self._counts = ServerCounters()
-        self._by_model: WeakKeyDictionary[ServedModel, ModelCounters] = WeakKeyDictionary()
+        self._by_model: WeakKeyDictionary[PackedModel, ModelCounters] = WeakKeyDictionary()
         self._last_kept = 0
         self._lookups: set[asyncio.Task[None]] = set()
         self._process = ProcessCollector(registry=None)
@@ -91,7 +91,7 @@ class Metrics:
         if context.counters:
             context.counters.truncated_texts += texts
 
-    def count_batch(self, batch: Batch) -> None:
+    def count_batch(self, batch: RequestBatch) -> None:
         counters = self._by_model.get(batch.model)
         if counters is None:
             return

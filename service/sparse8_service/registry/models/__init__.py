@@ -5,15 +5,15 @@ from typing import Any
 
 from sparse8.spec import ModelState
 from sparse8_service.process.settings import Settings
-from sparse8_service.registry.models.chain import ServedChain
-from sparse8_service.registry.models.interface import ServedModel
-from sparse8_service.registry.models.network import ServedNetwork
+from sparse8_service.registry.models.chain import PackedChain
+from sparse8_service.registry.models.interface import PackedModel
+from sparse8_service.registry.models.network import PackedNetwork
 
-_KINDS: dict[str, Callable[[Any, Settings], ServedModel]] = {
-    "chain": ServedChain,
-    "network": ServedNetwork,
+_KINDS: dict[str, Callable[[Any, Settings], PackedModel]] = {
+    "chain": PackedChain,
+    "network": PackedNetwork,
 }
 
 
-def pack(state: ModelState, settings: Settings) -> ServedModel:
+def pack(state: ModelState, settings: Settings) -> PackedModel:
     return _KINDS[state.kind](state, settings)

@@ -8,7 +8,7 @@ from sparse8.errors import TensorError, shown
 from sparse8.runtime import Model, Plan
 from sparse8.spec import Array, ChainState
 from sparse8_service.process.settings import Settings
-from sparse8_service.registry.models.interface import CallPlan, ServedModel, Tensors
+from sparse8_service.registry.models.interface import CallPlan, PackedModel, Tensors
 from sparse8_service.registry.signature import DATATYPE_OF, DTYPES, INPUT, OUTPUT
 from sparse8_service.registry.summaries import LayerSummary
 
@@ -20,7 +20,7 @@ _SLICE_BYTES = 2**24
 _QPARAMS_BYTES = 24
 
 
-class ServedChain(ServedModel):
+class PackedChain(PackedModel):
     has_exact_cost = True
 
     def __init__(self, state: ChainState, _: Settings) -> None:

@@ -37,7 +37,7 @@ class CallPlan:
     output_qparams: dict[str, QParams] = field(default_factory=dict)
 
 
-class ServedModel(ABC):
+class PackedModel(ABC):
     layers: list[LayerSummary]
     nbytes: int
     #: The library's object, if this is a network.

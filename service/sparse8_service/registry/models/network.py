@@ -13,15 +13,17 @@ from sparse8.errors import LimitError, ParameterError, TensorError, TimeLimitErr
 from sparse8.runtime import Network, NetworkPlan, build
 from sparse8.spec import Array
 from sparse8_service.process.settings import MiB, Settings
-from sparse8_service.registry.models.interface import CallPlan, ServedModel, Tensors
+from sparse8_service.registry.models.interface import CallPlan, PackedModel, Tensors
 from sparse8_service.registry.signature import INPUT
 from sparse8_service.registry.summaries import LayerSummary
 
 if TYPE_CHECKING:
     from sparse8.spec.network import NetworkState
 
+_FIXED_SLICE_COST = 0.025
 
-class ServedNetwork(ServedModel):
+
+class PackedNetwork(PackedModel):
     network: Network
     quick_plan_bytes = MiB  # the checks read every value
 
@@ -34,8 +36,9 @@ class ServedNetwork(ServedModel):
             LayerSummary.of(layer, network.layers[name].nbytes, name)
             for name, layer in state.layers.items()
         ]
-        #: Then every input is [batch, sequence], and zeros after a sample's end change nothing.
-        self._ignores_padding = state.metadata.padding_mask is not None
+        #: Then every input is [batch, sequence], and neither a sample's neighbours nor zeros after
+        #: its end change a bit. Otherwise ONNX Runtime may sum in another order in another batch.
+        self._is_batch_invariant = state.metadata.padding_mask is not None
         self.details |= {"dynamic": network.dynamic, "left_out": dict(network.left_out)}
 
     def plan(
@@ -57,16 +60,14 @@ class ServedNetwork(ServedModel):
         return self._plan(checked, cast_bytes)
 
     def _plan(self, checked: NetworkPlan, working_bytes: int = 0) -> CallPlan:
-        shapes = [x.shape for x in checked.inputs.values()]
-        rows = shapes[0][0] if checked.independent else 0
-        sample_shapes = [] if self._ignores_padding else [shape[1:] for shape in shapes]
-        merge_key = checked.outputs, checked.dynamic, *sample_shapes
+        rows = len(next(iter(checked.inputs.values()))) if checked.independent else 0
+        may_merge = rows and self._is_batch_invariant
         return CallPlan(
             checked.inputs,
             checked,
             batch_shape=(rows,) if rows else (),
             rows=rows or 1,
-            merge_key=merge_key if rows else None,
+            merge_key=(checked.outputs, checked.dynamic) if may_merge else None,
             output_bytes=self._output_bytes(checked),
             working_bytes=working_bytes,
         )
@@ -75,6 +76,8 @@ class ServedNetwork(ServedModel):
         return sum([float(plan.checked.cost) for plan in plans])
 
     def slice_rows(self, plan: CallPlan, share: float) -> int:
+        if not self._is_batch_invariant:  # the same request must get the same slices every time
+            share = min(1, _FIXED_SLICE_COST / plan.checked.cost)
         return max(1, int(plan.rows * share))
 
     def slice(self, plan: CallPlan, start: int, stop: int) -> CallPlan:
@@ -113,12 +116,11 @@ class ServedNetwork(ServedModel):
         ]
 
     def _unpadded(self, plan: CallPlan, outputs: Tensors) -> Tensors:
-        if self._ignores_padding:
-            first = self.network.inputs[0]
-            length = plan.inputs[first.name].shape[1]
-            for spec in self.network.outputs:
-                if spec.name in outputs and spec.dimensions[1:2] == (first.dimension(1),):
-                    outputs[spec.name] = outputs[spec.name][:, :length].copy()
+        first = self.network.inputs[0]
+        length = plan.inputs[first.name].shape[1]
+        for spec in self.network.outputs:
+            if spec.name in outputs and spec.dimensions[1:2] == (first.dimension(1),):
+                outputs[spec.name] = outputs[spec.name][:, :length].copy()
         return outputs
 
     def _replanned(self, plan: CallPlan, inputs: Tensors) -> NetworkPlan:
@@ -146,8 +148,6 @@ class ServedNetwork(ServedModel):
 
 def _stacked(arrays: list[Array]) -> Array:
     """One after another along axis 0. Those of a shorter sequence are padded with zeros."""
-    if len({x.shape[1:] for x in arrays}) == 1:
-        return np.concatenate(arrays)
     stacked = np.zeros((sum(map(len, arrays)), max(x.shape[1] for x in arrays)), arrays[0].dtype)
     start = 0
     for x in arrays:

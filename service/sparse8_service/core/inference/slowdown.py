@@ -4,7 +4,7 @@ from collections import deque
 from statistics import median_low
 from weakref import WeakKeyDictionary
 
-from sparse8_service.registry.models.interface import ServedModel
+from sparse8_service.registry.models.interface import PackedModel
 
 _SAMPLES = 7
 
@@ -25,13 +25,13 @@ class Slowdown:
             self.factor = median_low(self._ratios)
 
 
-class Calibration:
+class Slowdowns:
     """A slowdown for each model and size of request: small calls are mostly overhead."""
 
     def __init__(self) -> None:
-        self._slowdowns: WeakKeyDictionary[ServedModel, dict[int, Slowdown]] = WeakKeyDictionary()
+        self._slowdowns: WeakKeyDictionary[PackedModel, dict[int, Slowdown]] = WeakKeyDictionary()
 
-    def of(self, model: ServedModel, size_class: int) -> Slowdown:
+    def of(self, model: PackedModel, size_class: int) -> Slowdown:
         known = self._slowdowns.setdefault(model, {})
         if size_class not in known:
             nearest = min(known, key=lambda each: abs(each - size_class), default=None)
