@@ -12,9 +12,10 @@ from benchmarks.models import engines, workloads, zoo
 from sparse8.runtime import usable_cores
 
 OURS, TWO_THREADS = "sparse8", "sparse8, two threads"
-FEWEST_ROUNDS, SECONDS_A_WORKLOAD = 5, 1.0
-#: A contender that is this much slower than the fastest peer is timed no further.
-HOPELESS = 1.25
+FEWEST_ROUNDS, SECONDS_A_WORKLOAD = 6, 1.0
+#: A peer's way of running that is this much slower than its best leaves after the first round.
+#: After the second, so does a peer that is this much slower than the fastest.
+HOPELESS = 1.3
 #: A batch size that makes a peer compute this many times the real tokens is not tried.
 MOST_PADDED = 1.6
 #: A quicker call is made twice, because the others have emptied the caches.
@@ -37,16 +38,17 @@ class Result(NamedTuple):
 
 def measure(case):
     ours, peers = engines.ours(case), engines.peers(case)
-    seconds = {
-        title: _time(ours, peers, workloads.tokenize(case.hub_id, texts))
-        for title, texts in workloads.timed().items()
-    }
     sparse8.set_num_threads(1)
     token_ids = workloads.tokenize(case.hub_id, workloads.scored())
     exact = _float_answers(case, token_ids)
     # A peer's forms have the same int8 weights, so its last one stands for all.
     scored = {OURS: ours} | {name: list(forms.values())[-1] for name, forms in peers.items()}
     answers = {name: _singly(engine, token_ids) for name, engine in scored.items()}
+    # Scoring comes first, because it also lets OpenVINO compile for most lengths.
+    seconds = {
+        title: _time(ours, peers, workloads.tokenize(case.hub_id, texts))
+        for title, texts in workloads.timed().items()
+    }
     return Result(seconds, {name: fidelity(case, y, exact) for name, y in answers.items()})
 
 
@@ -107,16 +109,34 @@ def _time(ours, peers, token_ids):
     while rounds < FEWEST_ROUNDS or perf_counter() < end:
         for key, call in calls.items():
             sparse8.set_num_threads(2 if key == (TWO_THREADS,) else 1)
-            if not rounds or times[key][-1] < WARMED_BELOW_SECONDS:
+            if rounds and times[key][-1] < WARMED_BELOW_SECONDS:
                 call()
             start = perf_counter()
             call()
             times[key].append(perf_counter() - start)
         rounds += 1
-        best = {key: min(times[key]) for key in calls if key[0] in peers}
-        limit = HOPELESS * min(best.values())
-        calls = {key: call for key, call in calls.items() if best.get(key, 0) < limit}
-    return {
-        name: min(median(each) for key, each in times.items() if key[0] == name)
-        for name in (*names, *peers)
-    }
+        if rounds <= 2:
+            best = {key: min(times[key]) for key in calls if key[0] in peers}
+            kept = _near_own_best(best) if rounds == 1 else _finalists(best)
+            calls = {key: call for key, call in calls.items() if key in kept or key not in best}
+    # The first round only warms up.
+    medians = {key: median(each[1:]) for key, each in times.items() if each[1:]}
+    return {name: min(_of_engine(medians, name).values()) for name in (*names, *peers)}
+
+
+def _of_engine(seconds, name):
+    return {key: each for key, each in seconds.items() if key[0] == name}
+
+
+def _near_own_best(seconds):
+    return [
+        key
+        for key, each in seconds.items()
+        if each < HOPELESS * min(_of_engine(seconds, key[0]).values())
+    ]
+
+
+def _finalists(seconds):
+    """The best way of each peer that is near the fastest."""
+    best = {min(_of_engine(seconds, key[0]), key=seconds.get) for key in seconds}
+    return [key for key in best if seconds[key] < HOPELESS * min(seconds.values())]

@@ -66,8 +66,8 @@ def _is_normal(scale: float) -> bool:
     return SMALLEST_NORMAL <= scale <= LARGEST_FLOAT
 
 
-@Kernel
-def drive(
+@inlined
+def multiply_rows(
     layers: LayerRecord,
     x: Bytes,
     rows: int,
@@ -104,6 +104,9 @@ def drive(
     job.quantization, job.per_row, job.datatype, job.out = quantization, per_row, datatype, out
     job.scratch, job.area_bytes = scratch, area_bytes
     return run_parallel(mailbox, layer.work, retyped(jobs, np.uint8), threads)
+
+
+drive = Kernel(multiply_rows)
 
 
 @Stage

@@ -10,8 +10,9 @@ from sparse8.kernels.compiler.jit import Kernel, inlined
 from sparse8.kernels.compiler.pointers import Bytes, Longs, address_of, at_address, invoke
 
 #: The mailbox's words. The stage takes the record, and `YIELD` gives the core to another thread.
-LOCK, FREE_SLOTS, FINISHED, FAULTS, STAGE, RECORD, AWAKE, GENERATION, YIELD = range(9)
-MAILBOX_WORDS = 9
+#: `HOLDS` counts the callers that have more to share, for whom the workers stay awake.
+LOCK, FREE_SLOTS, FINISHED, FAULTS, STAGE, RECORD, AWAKE, GENERATION, YIELD, HOLDS = range(10)
+MAILBOX_WORDS = 10
 #: A worker polls for a slot this often, for some tenths of a millisecond, before it goes to sleep.
 _SPIN_COUNT = 600
 
@@ -60,7 +61,7 @@ def worker_loop(mailbox: Longs) -> None:
             polls = 0
         else:
             invoke(mailbox[YIELD])
-            polls += 1
+            polls = 0 if peek(mailbox + HOLDS) else polls + 1
         if peek(mailbox + GENERATION) != generation:
             polls, generation = 0, peek(mailbox + GENERATION)
     fetch_add(mailbox + AWAKE, -1)

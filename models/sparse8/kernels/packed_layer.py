@@ -61,7 +61,7 @@ class PackedLayer:
             "weight_sums": aligned_copy(sums),
             **self._choose_kernels(),
         }
-        self._record = LayerRecord.new(
+        self.record = LayerRecord.new(
             in_features=self.in_features,
             out_features=self.out_features,
             work=driver.work.address,
@@ -103,6 +103,7 @@ class PackedLayer:
             for _, option in kernel_options
         ]
         self._scratch_bytes = [0, *accumulate((sizes[index] for index in chosen[1:]), max)]
+        self.scratch_bytes = self._scratch_bytes[-1]
         self._tile = int(kernels["rows"][chosen[-1]])
         channels = max(self.out_features, CHANNEL_UNIT)
         per_row = (self.in_features / 2 + 4 * channels) / LANES
@@ -111,7 +112,7 @@ class PackedLayer:
         ]
         floats = (_QUANTIZING_CYCLES * self.in_features + _GELU_CYCLES * channels) / LANES
         self._float_seconds = (floats + _ROW_CYCLES) / _CYCLES_A_SECOND
-        self._too_small_to_split = max(
+        self.too_few_to_split = max(
             rows for rows, seconds in enumerate(self._seconds) if seconds < 2 * SECONDS_WHEN_AWAKE
         )
         return {"kernels": kernels, "schedule": np.array(chosen, np.uint8)}
@@ -128,14 +129,14 @@ class PackedLayer:
     ) -> int:
         """Fill `out` from one or more contiguous rows of bytes. Returns a status from `records`."""
         threads, portion = 1, 0
-        if rows > self._too_small_to_split and THREAD_POOL.count > 1:
+        if rows > self.too_few_to_split and THREAD_POOL.count > 1:
             strips = -(-rows // self._tile) * -(-self.out_features // STRIP)
             threads = THREAD_POOL.threads_for(self._multiply_seconds(rows), strips)
             portion = max(1, strips // (threads * _CLAIMS_A_THREAD)) if threads > 1 else 0
         area = self._scratch_bytes[rows if rows <= MAX_TILE else -1]
         scratch = _UNUSED if area <= driver.STACK_BYTES else np.empty(threads * area, np.uint8)
         status: int = self._drive(
-            self._record, x, rows, flip, quantization, len(quantization) > 1, datatype, out,
+            self.record, x, rows, flip, quantization, len(quantization) > 1, datatype, out,
             scratch, area, THREAD_POOL.mailbox, threads, portion,
         )  # fmt: skip
         return status

@@ -35,7 +35,7 @@ class SparseLinear(Immutable):
         self._zero_points: Array = state.weight_zero_points.copy()
         self._bounds = deepcopy({name: getattr(state, name) for name in BOUND_FIELDS})
         self._plans = PlanCache([self.defaults])
-        self._packed = PackedLayer(state)
+        self.packed = PackedLayer(state)
 
     @classmethod
     def from_state(cls, state: Any) -> Self:
@@ -142,7 +142,7 @@ class SparseLinear(Immutable):
     ) -> Array:
         out = np.empty(shape, plan.call.output_dtype)
         flip = FLIP_INT8 if plan.call.input_dtype is np.int8 else FLIP_UINT8
-        if rows and (status := self._packed.multiply(data, flip, table, plan.datatype, out, rows)):
+        if rows and (status := self.packed.multiply(data, flip, table, plan.datatype, out, rows)):
             self._raise_for_status(status, table, plan, out)
         return out
 
@@ -158,22 +158,22 @@ class SparseLinear(Immutable):
 
     @property
     def _scales(self) -> Array:
-        return self._packed.scales[: len(self._zero_points)]
+        return self.packed.scales[: len(self._zero_points)]
 
     @property
     def nbytes(self) -> int:
         """The memory that the packed layer takes, all layouts counted."""
-        return self._packed.nbytes + self._zero_points.nbytes
+        return self.packed.nbytes + self._zero_points.nbytes
 
     def cost(self, rows: int) -> float:
         """Roughly how many seconds one thread needs for `rows` rows, with float input and GELU."""
-        return self._packed.cost(rows)
+        return self.packed.cost(rows)
 
     def to_dense(self) -> Array:
         """The int8 `[out, in]` matrix. Absent blocks hold their row's zero point."""
         dense = np.empty((self.out_features, self.in_features), np.int8)
         dense[:] = self._zero_points[:, None]
-        for channels, features, weights in self._packed.entries(1):
+        for channels, features, weights in self.packed.entries(1):
             np.add.at(dense.reshape(-1), channels * self.in_features + features, weights)
         return dense
 
@@ -183,7 +183,7 @@ class SparseLinear(Immutable):
         zeros = np.zeros((block_rows, height, 1), np.uint8)
         zeros.reshape(-1)[: self.out_features] = self._zero_points.view(np.uint8) ^ WEIGHT_OFFSET
         places, blocks = [], []
-        for channels, features, weights in self._packed.entries(height):
+        for channels, features, weights in self.packed.entries(height):
             place = channels // height * block_columns + features // width
             kept, block = np.unique(place, return_inverse=True)
             stored = np.repeat(zeros[kept // block_columns], width, axis=2).reshape(-1)
@@ -195,7 +195,7 @@ class SparseLinear(Immutable):
         optional = self.defaults._asdict() | deepcopy(self._bounds)
         return {
             "serialization_version": 2,
-            "bias": self._packed.biases[: self.out_features].copy() if self._has_bias else None,
+            "bias": self.packed.biases[: self.out_features].copy() if self._has_bias else None,
             "out_features_block_size": height,
             "in_features_block_size": width,
             "weight_scales": self._scales.copy(),

@@ -185,6 +185,16 @@ def local_record(struct: type[Struct]) -> Primitive:
     return new_record
 
 
+def record_at(struct: type[Struct]) -> Primitive:
+    """A primitive that takes any pointer for a pointer to such records."""
+
+    @primitive(lambda _: Pointer(struct.record))
+    def as_record(codegen: Codegen, pointer: Argument) -> Value:
+        return codegen.builder.bitcast(pointer.value, codegen.llvm_type(codegen.result))
+
+    return as_record
+
+
 def stack(codegen: Codegen, count: int) -> Value:
     pointer_type, element = codegen.llvm_type(codegen.result), codegen.result.dtype
     with codegen.builder.goto_entry_block():

@@ -148,6 +148,12 @@ _arithmetic(operator.xor, "xor", "")
 _arithmetic(operator.and_, "and_", "")
 
 
+@primitive(like_first)
+def square_root(codegen: Codegen, vector: Argument) -> Value:
+    name = f"llvm.sqrt.v{vector.type.length}f32"
+    return llvm.call(codegen.builder, name, vector.value.type, vector.value)
+
+
 def _choose(builder: Builder, dtype: Any, comparison: str, first: Value, second: Value) -> Value:
     if dtype == types.float32:
         compare = builder.fcmp_ordered

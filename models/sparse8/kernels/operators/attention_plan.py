@@ -7,7 +7,8 @@ import numpy as np
 
 from sparse8.kernels.compiler.pointers import CACHE_LINE
 from sparse8.kernels.operators import attention
-from sparse8.kernels.operators.attention import MAX_BIASES, SPARE_ROWS, TILE, AttentionJob
+from sparse8.kernels.operators.attention import MAX_BIASES, AttentionJob
+from sparse8.kernels.operators.float_panels import TILE
 from sparse8.kernels.threads import THREAD_POOL
 from sparse8.spec.values import Array
 
@@ -31,7 +32,7 @@ class AttentionPlan:
         self._strides = strides
         self._out_shape = batches, queries, heads, features[1]
         self._count = batches * heads
-        scratch_floats = (keys + max(keys, *features) + 2 * SPARE_ROWS) * TILE
+        scratch_floats = attention.scratch_floats(keys, max(features))
         self._scratch_bytes = _FLOAT_BYTES * scratch_floats
         self._template = AttentionJob.new(
             batches=batches,
@@ -42,6 +43,7 @@ class AttentionPlan:
             value_features=features[1],
             scratch_floats=scratch_floats,
             strides=strides,
+            out_pitch=heads * features[1],
             **masks,
             **dict.fromkeys(_SET_BY_EACH_CALL, 0),
         ).view(np.int64)

@@ -40,7 +40,7 @@ _PORTION = 8192
 _SIGN, _INFINITY = 0x8000_0000, 0x7F80_0000
 
 
-class _QuantizeJob(Struct):
+class QuantizeJob(Struct):
     #: What the threads share: the values or rows claimed, and the range as `_extremes` gives it.
     claimed: int
     below: int
@@ -54,7 +54,7 @@ class _QuantizeJob(Struct):
     out: Bytes
 
 
-_new_job = local_record(_QuantizeJob)
+_new_job = local_record(QuantizeJob)
 
 
 @inlined
@@ -77,7 +77,7 @@ def _extremes(x: Floats, count: int) -> tuple[int, int]:
 
 
 @inlined
-def _choose(jobs: _QuantizeJob, below: int, above: int, chosen: RowQuantization) -> int:
+def _choose(jobs: QuantizeJob, below: int, above: int, chosen: RowQuantization) -> int:
     if max(below, above) >= _INFINITY:
         return INPUT_NOT_FINITE
     bits = local(np.int32, 2)
@@ -95,7 +95,7 @@ def _choose(jobs: _QuantizeJob, below: int, above: int, chosen: RowQuantization)
 
 
 @inlined
-def _quantize(jobs: _QuantizeJob, start: int, count: int, chosen: RowQuantization) -> None:
+def _quantize(jobs: QuantizeJob, start: int, count: int, chosen: RowQuantization) -> None:
     x, out = jobs[0].x + start, jobs[0].out + start
     scale, zero_point = chosen[0].input_scale, chosen[0].input_zero_point
     divides, reciprocal = jobs[0].options == ONNX_RULE, np.float32(1) / scale
@@ -110,7 +110,7 @@ def _quantize(jobs: _QuantizeJob, start: int, count: int, chosen: RowQuantizatio
 
 
 @Stage
-def _by_row(jobs: _QuantizeJob) -> int:
+def each_row(jobs: QuantizeJob) -> int:
     job, counter = jobs[0], retyped(jobs, np.int64)
     features, chosen = job.features, job.chosen
     portion = 4 + _PORTION // features
@@ -130,7 +130,7 @@ def _by_row(jobs: _QuantizeJob) -> int:
 
 
 @Stage
-def _find_range(jobs: _QuantizeJob) -> int:
+def _find_range(jobs: QuantizeJob) -> int:
     counters, count = retyped(jobs, np.int64), jobs[0].rows * jobs[0].features
     start = claim(counters, _PORTION)
     while start < count:
@@ -142,7 +142,7 @@ def _find_range(jobs: _QuantizeJob) -> int:
 
 
 @Stage
-def _with_one_pair(jobs: _QuantizeJob) -> int:
+def _with_shared_qparams(jobs: QuantizeJob) -> int:
     counter, count = retyped(jobs, np.int64), jobs[0].rows * jobs[0].features
     start = claim(counter, _PORTION)
     while start < count:
@@ -182,5 +182,6 @@ def _quantize_dynamically(
 @cache
 def quantizer() -> Callable[..., int]:
     """Fills `chosen`, with one record or one a row, and `out`. Returns a status."""
-    stages = np.array([stage.address for stage in (_by_row, _find_range, _with_one_pair)], np.int64)
-    return partial(_quantize_dynamically.call, stages)
+    stages = each_row, _find_range, _with_shared_qparams
+    addresses = np.array([stage.address for stage in stages], np.int64)
+    return partial(_quantize_dynamically.call, addresses)

@@ -1,7 +1,11 @@
-"""A network as a list of steps: our kernels, with subgraphs of ONNX Runtime between them.
+"""Runs a network: as one compiled program if it can, or else as steps with ONNX Runtime between.
 
-engine     `Network`, which checks a call and runs the steps
-lowering   turns a graph's nodes into steps; it has the table of fused operators
-steps/     one file for each kind of step
-limits     holds a call to its time and its memory
+engine      `Network`, which checks a call and chooses how to run it
+batches     drops a batch's padding, and cuts it into pieces
+compiled/   compiles a graph into one program of our kernels
+stepwise    runs any graph's steps from Python
+lowering    turns a graph's nodes into steps; it has the table of fused operators
+steps/      one file for each kind of step
+limits      holds a call to its time and its memory
+profiling   times a call's steps
 """

@@ -2,12 +2,11 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from time import perf_counter
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,17 +15,19 @@ from sparse8.advice import option
 from sparse8.errors import ParameterError, StateError, TensorError, shown
 from sparse8.graph import Graph, passes
 from sparse8.graph.analysis.batching import Batching
-from sparse8.graph.dag import needed_for
 from sparse8.graph.input_rules import InputRules
 from sparse8.kernels.threads import THREAD_POOL
 from sparse8.onnx_runtime import MemoryLimitError
 from sparse8.runtime.immutable import Immutable
 from sparse8.runtime.layer import SparseLinear
+from sparse8.runtime.network.batches import PaddedBatches, run_rows
+from sparse8.runtime.network.compiled import Program, compile_graph
 from sparse8.runtime.network.limits import CallBudget, SharedLock
 from sparse8.runtime.network.lowering import fuse_operators, lower
+from sparse8.runtime.network.profiling import StepTime, Stopwatch
 from sparse8.runtime.network.steps.linear import LinearStep
 from sparse8.runtime.network.steps.onnx_runtime import OnnxRuntimeSubgraph
-from sparse8.runtime.network.steps.step import Step, Tensors
+from sparse8.runtime.network.stepwise import StepRunner
 from sparse8.spec import values
 from sparse8.spec.network import NetworkState
 from sparse8.spec.parameters import DYNAMIC_MODES
@@ -48,22 +49,6 @@ class NetworkPlan:
     cost: float
     #: Whether axis 0 of each input and output counts samples, none of which affects another.
     independent: bool
-
-
-class StepTime(NamedTuple):
-    kind: str
-    name: str
-    seconds: float
-
-
-class _Program(NamedTuple):
-    """How to make some of the outputs."""
-
-    #: Each with the tensors that nothing reads after it.
-    steps: list[tuple[Step, list[str]]]
-    constants: Tensors
-    #: The outputs that the caller can have without a copy.
-    fresh: set[str]
 
 
 class Network(Immutable):
@@ -92,6 +77,8 @@ class Network(Immutable):
             {name: SparseLinear(it) for name, it in state.layers.items()}
         )
         steps = lower(graph, state, self.layers, self._max_bytes)
+        self._padded = _padded_batches(state, self._batching)
+        self._program = self._compile(graph, state)
 
         subgraphs = [step for step in steps if isinstance(step, OnnxRuntimeSubgraph)]
         for subgraph in subgraphs:
@@ -103,6 +90,7 @@ class Network(Immutable):
             + sum(constants[name].nbytes for name in folded)
             + sum(layer.nbytes for layer in self.layers.values())
             + sum(subgraph.nbytes for subgraph in subgraphs)
+            + (self._program.nbytes if self._program else 0)
         )
         layer_steps = [step for step in steps if isinstance(step, LinearStep)]
         self._is_dynamic = any(step.is_dynamic for step in layer_steps)
@@ -110,8 +98,17 @@ class Network(Immutable):
         self._seconds_a_call = _SECONDS_A_STEP * len(steps)
         self._first_features = self.layers[state.uses[0].layer].in_features
         self._output_names = tuple(spec.name for spec in self.outputs)
-        self._program = lru_cache(maxsize=16)(partial(_program, steps, constants))
+        self._steps = StepRunner(steps, constants)
+        self._independent_outputs = {
+            x for x in self._output_names if self._batching.is_independent([x])
+        }
         self._lock = SharedLock()
+
+    def _compile(self, graph: Graph, state: NetworkState) -> Program | None:
+        if not self._padded:
+            return compile_graph(graph, state, self.layers, None)
+        program = compile_graph(graph, state, self.layers, self._padded.mask)
+        return program if program and self._padded.fits(program) else None
 
     def __call__(
         self, inputs: Any, outputs: Sequence[str] | None = None, dynamic: str | None = None
@@ -140,19 +137,31 @@ class Network(Immutable):
                     "this network quantizes its input dynamically"
                 )
         arrays = self.rules.check(inputs)
-        # An integer is taken for a token, and floats for the first layer's features.
-        rows = max(
-            x.size // self._first_features if x.dtype.kind == "f" or x.itemsize == 1 else x.size
-            for x in arrays.values()
-        )
-        cost = self._seconds_a_call + rows * self._seconds_a_row
+        cost = self._seconds_a_call + self._rows(arrays) * self._seconds_a_row
         dynamic = dynamic or self.dynamic
-        independent = (
-            not (self._is_dynamic and dynamic == "tensor")
-            and self._batching.is_independent(names)
-            and self._batching.applies_to(arrays)
+        return NetworkPlan(
+            arrays, names, dynamic, cost, self._is_independent(arrays, names, dynamic)
         )
-        return NetworkPlan(arrays, names, dynamic, cost, independent)
+
+    def _is_independent(
+        self, inputs: dict[str, Array], outputs: Sequence[str], dynamic: str
+    ) -> bool:
+        if self.metadata.padding_mask:
+            return True
+        if self._is_dynamic and dynamic == "tensor":
+            return False
+        if not self._independent_outputs.issuperset(outputs):
+            return False
+        return len(inputs) == 1 or self._batching.applies_to(inputs)
+
+    def _rows(self, inputs: dict[str, Array]) -> int:
+        if self.metadata.padding_mask:
+            return int(np.count_nonzero(inputs[self.metadata.padding_mask]))
+        # An integer is taken for a token, and floats for the first layer's features.
+        return max(
+            x.size // self._first_features if x.dtype.kind == "f" or x.itemsize == 1 else x.size
+            for x in inputs.values()
+        )
 
     def _chosen_outputs(self, outputs: Any) -> tuple[str, ...]:
         known = ", ".join(map(shown, self._output_names))
@@ -186,26 +195,43 @@ class Network(Immutable):
         with self._lock.exclusive():
             return self._execute(plan, budget)
 
-    def _execute(self, plan: NetworkPlan, budget: CallBudget) -> dict[str, Array]:
-        program = self._program(plan.outputs)
-        tensors = program.constants | plan.inputs
-        for _ in _run(program, tensors, plan, budget):
-            pass
-        return {
-            name: tensors[name] if name in program.fresh else np.array(tensors[name], order="C")
-            for name in plan.outputs
-        }
+    def _execute(
+        self, plan: NetworkPlan, budget: CallBudget, watch: Stopwatch | None = None
+    ) -> dict[str, Array]:
+        budget.start()
+        try:
+            return self._run_batch(plan, budget, watch)
+        except TensorError as error:
+            shapes = ", ".join(f"{shown(name)} {list(x.shape)}" for name, x in plan.inputs.items())
+            raise TensorError(f"the network cannot run on the inputs {shapes}: {error}") from None
+        except MemoryError:
+            raise MemoryLimitError.of(math.inf) from None
+
+    def _run_batch(
+        self, plan: NetworkPlan, budget: CallBudget, watch: Stopwatch | None
+    ) -> dict[str, Array]:
+        program = self._program if plan.dynamic == self.dynamic else None
+        if program and not self._padded and plan.independent:
+            rows = len(next(iter(plan.inputs.values())))
+            if outputs := run_rows(program, plan.inputs, rows, budget, watch):
+                return {name: outputs[name] for name in plan.outputs}
+            budget.start()
+
+        def run_steps(inputs: dict[str, Array]) -> dict[str, Array]:
+            # No one step of a small model is worth waking threads for.
+            THREAD_POOL.threads_for(plan.cost)
+            return self._steps.run(inputs, plan.outputs, plan.dynamic, budget, watch)
+
+        if self._padded and (program or self.metadata.padding_mask):
+            return self._padded.run(plan.inputs, plan.outputs, program, run_steps, budget, watch)
+        return run_steps(plan.inputs)
 
     def profile(self, inputs: Any, dynamic: str | None = None) -> list[StepTime]:
         """Run one call, and time each of its steps."""
         plan = self.plan(inputs, dynamic=dynamic)
-        program = self._program(plan.outputs)
-        tensors = program.constants | plan.inputs
-        times, start = [], perf_counter()
-        for step in _run(program, tensors, plan, CallBudget(self._max_bytes)):
-            times.append(StepTime(step.kind, step.name, perf_counter() - start))
-            start = perf_counter()
-        return times
+        watch = Stopwatch()
+        self._execute(plan, CallBudget(self._max_bytes), watch)
+        return list(watch.times.values())
 
     def to_state(self) -> NetworkState:
         layers = {name: LayerState.parse(layer.to_state()) for name, layer in self.layers.items()}
@@ -238,34 +264,12 @@ def _check_types(graph: Graph, state: NetworkState) -> None:
             )
 
 
-def _program(steps: list[Step], constants: Tensors, outputs: tuple[str, ...]) -> _Program:
-    live, program = set(outputs), []
-    for step in reversed(needed_for(outputs, steps)):
-        program.append((step, [name for name in (*step.reads, *step.writes) if name not in live]))
-        live.update(step.reads)
-    fresh = {name for step, _ in program if step.writes_fresh_arrays for name in step.writes}
-    return _Program(
-        program[::-1], {name: constants[name] for name in live & constants.keys()}, fresh
-    )
-
-
-def _run(
-    program: _Program, tensors: Tensors, plan: NetworkPlan, budget: CallBudget
-) -> Iterator[Step]:
-    """Yields each step once it has run."""
-    dynamic, is_limited = plan.dynamic, budget.is_limited
-    budget.start()
-    THREAD_POOL.threads_for(plan.cost)  # no one step of a small model is worth waking threads for
-    try:
-        for step, finished in program.steps:
-            step.run(tensors, dynamic, budget)
-            if is_limited:
-                budget.account({name: tensors[name] for name in step.writes}, finished)
-            for name in finished:
-                del tensors[name]
-            yield step
-    except TensorError as error:
-        shapes = ", ".join(f"{shown(name)} {list(x.shape)}" for name, x in plan.inputs.items())
-        raise TensorError(f"the network cannot run on the inputs {shapes}: {error}") from None
-    except MemoryError:
-        raise MemoryLimitError.of(math.inf) from None
+def _padded_batches(state: NetworkState, batching: Batching) -> PaddedBatches | None:
+    """With the mask that the model stores, or else with one whose padding no output shows."""
+    if state.metadata.padding_mask is not None:
+        return PaddedBatches(state, state.metadata.padding_mask)
+    padding = batching.padding if state.dynamic == "row" else None
+    if padding and padding.value == 0 and padding.is_invisible(x.name for x in state.outputs):
+        with suppress(StateError):
+            return PaddedBatches(state, padding.mask)
+    return None

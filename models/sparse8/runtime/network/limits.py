@@ -45,6 +45,11 @@ class CallBudget:
             self._held_bytes -= self._held.pop(name, 0)
         self.require(0)
 
+    def reserve(self, nbytes: int, seconds: float) -> None:
+        """`require`, for memory that the call keeps until its end."""
+        self.require(nbytes, seconds)
+        self._held_bytes += nbytes
+
     def require(self, nbytes: int, seconds: float = 0) -> None:
         """Refuse a step that takes this much more memory, and at least this long."""
         if self._held_bytes + nbytes > self.max_bytes:

@@ -30,7 +30,7 @@ class LinearStep(Step):
         name = ", ".join(use.layer for use in uses)
         super().__init__(name, [x], [use.output for use in uses])
         self.layers = [packed[use.layer] for use in uses]
-        self._plans = {mode: [_plan(use, state, mode) for use in uses] for mode in DYNAMIC_MODES}
+        self._plans = {mode: [plan_of(use, state, mode) for use in uses] for mode in DYNAMIC_MODES}
         calls = [plan.call for plan in self._plans[state.dynamic]]
         self.is_dynamic = any(call.input_qparams is None for call in calls)
         self._in_features = self.layers[0].in_features
@@ -54,7 +54,7 @@ class LinearStep(Step):
         tensors.update(zip(self.writes, outputs, strict=True))
 
 
-def _plan(use: LayerUse, state: NetworkState, dynamic: str) -> LayerPlan:
+def plan_of(use: LayerUse, state: NetworkState, dynamic: str) -> LayerPlan:
     layer = state.layers[use.layer]
     call = use.call(layer)
     return LayerPlan.of(call if call.input_qparams else use.call(layer, dynamic=dynamic))
