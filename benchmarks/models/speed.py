@@ -40,10 +40,10 @@ def measure(case):
     ours, peers = engines.ours(case), engines.peers(case)
     sparse8.set_num_threads(1)
     token_ids = workloads.tokenize(case.hub_id, workloads.scored())
-    exact = _float_answers(case, token_ids)
+    exact = float_answers(case, token_ids)
     # A peer's forms have the same int8 weights, so its last one stands for all.
     scored = {OURS: ours} | {name: list(forms.values())[-1] for name, forms in peers.items()}
-    answers = {name: _singly(engine, token_ids) for name, engine in scored.items()}
+    answers = {name: singly(engine, token_ids) for name, engine in scored.items()}
     # Scoring comes first, because it also lets OpenVINO compile for most lengths.
     seconds = {
         title: _time(ours, peers, workloads.tokenize(case.hub_id, texts))
@@ -52,13 +52,13 @@ def measure(case):
     return Result(seconds, {name: fidelity(case, y, exact) for name, y in answers.items()})
 
 
-def _singly(engine, token_ids):
+def singly(engine, token_ids):
     return np.concatenate([engine([ids]) for ids in token_ids])
 
 
-def _float_answers(case, token_ids):
+def float_answers(case, token_ids):
     def build(path):
-        np.save(path, _singly(engines.float_model(case), token_ids))
+        np.save(path, singly(engines.float_model(case), token_ids))
 
     name = f"{case.model}-float-answers-{sum(map(sum, token_ids))}"  # other texts, another file
     return np.load(zoo.cached(name, build, ".npy"))
