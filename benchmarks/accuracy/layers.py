@@ -19,6 +19,10 @@ MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 HELD_OUT_ROWS = 2048
 
 
+def paragraphs():
+    return manual(shortest=200)
+
+
 @torch.no_grad()
 def layer_inputs(model, layers, texts, rows):
     """What each layer is given for the first `rows` tokens of `texts`."""
@@ -55,7 +59,7 @@ def main():
         for name, module in model.named_modules()
         if ".ffn.lin" in name and options.only in name
     }
-    texts = manual(shortest=200)
+    texts = paragraphs()
     cut = len(texts) * 4 // 5
     calibration = layer_inputs(model, layers, texts[:cut], options.rows)
     held_out = layer_inputs(model, layers, texts[cut:], HELD_OUT_ROWS)
