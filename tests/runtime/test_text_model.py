@@ -33,7 +33,7 @@ def alone(model, *sample):
 
 def test_each_text_gets_the_vector_that_it_would_get_alone():
     model, many = model_of(), [*texts(200), ""]
-    assert_close(model.embed(iter(many)), np.array([alone(model, text) for text in many]))
+    assert_same(model.embed(iter(many)), np.array([alone(model, text) for text in many]))
 
 
 def test_prompts_and_the_default_prompt():
@@ -56,7 +56,7 @@ def test_dimensions_cut_and_then_normalize():
 def test_a_reranker_scores_pairs_in_the_documents_order(activation, function):
     model, documents = model_of("rerank", activation=activation), texts(20)
     logits = np.array([alone(model, "good plot", each)[0] for each in documents])
-    assert_close(model.rerank("good plot", documents, raw_scores=True), logits)
+    assert_same(model.rerank("good plot", documents, raw_scores=True), logits)
     found = model.rerank("good plot", documents)
     assert_close(found, function(logits))
 

@@ -72,5 +72,7 @@ def text_state(task="embed", seed=0, **fields):
     }
     layer = random_state(width, WIDTH, sparsity=0.3, seed=seed)
     layer["weight_scales"] = layer["weight_scales"] / 3
-    metadata = Metadata(text=settings_of(task, **fields))
+    settings = settings_of(task, **fields)
+    mask = "attention_mask" if settings.ignores_padding else None
+    metadata = Metadata(text=settings, padding_mask=mask)
     return state_of(graph, constants, {"a": layer}, dynamic="row", metadata=metadata)

@@ -29,7 +29,8 @@ class TextModel(Network):
         settings = state.metadata.text
         if settings is None:
             raise StateError("the network has no text settings; open it as a Network")
-        self.tasks = TextTasks(settings, self.inputs, self.outputs)
+        skips_padding = state.metadata.padding_mask is not None
+        self.tasks = TextTasks(settings, self.inputs, self.outputs, skips_padding)
         self.task, self.labels, self.max_tokens = (
             settings.task,
             settings.labels,

@@ -12,15 +12,21 @@ from sparse8.spec.values import Array
 from sparse8.text.tokenizer import Sample, SampleTokenizer, Tokens
 
 #: A batch gains no speed past this many tokens, and its activations stay in cache.
-BATCH_TOKENS = 1024
+_BATCH_TOKENS = 1024
+#: A network that skips padding cuts a batch into pieces itself, for several threads.
+_PACKED_BATCH_TOKENS = 4096
 #: Padding that costs less than one more call would.
 _SPARE_TOKENS = 24
 _SAMPLES_AT_ONCE = 1024
 
 
-def batches_by_length(samples: Sequence[Tokens], settings: TextSettings) -> Iterator[list[int]]:
+def batches_by_length(
+    samples: Sequence[Tokens], settings: TextSettings, skips_padding: bool
+) -> Iterator[list[int]]:
     """The indices of each batch's samples, which are of about one length."""
-    spare = _SPARE_TOKENS if settings.ignores_padding else 0
+    limit, spare = _BATCH_TOKENS, _SPARE_TOKENS if settings.ignores_padding else 0
+    if skips_padding:
+        limit = spare = _PACKED_BATCH_TOKENS
     batch: list[int] = []
     tokens = 0
     for index in sorted(range(len(samples)), key=lambda index: len(samples[index].ids)):
@@ -28,7 +34,7 @@ def batches_by_length(samples: Sequence[Tokens], settings: TextSettings) -> Iter
         if not length:
             raise TensorError(f"text {index} has no tokens, and this model adds none of its own")
         padding = len(batch) * length - tokens
-        if batch and (padding > spare or (len(batch) + 1) * length > BATCH_TOKENS):
+        if batch and (padding > spare or (len(batch) + 1) * length > limit):
             yield batch
             batch, tokens = [], 0
         batch.append(index)

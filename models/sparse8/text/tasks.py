@@ -86,7 +86,9 @@ class TextTasks:
         settings: TextSettings,
         inputs: Sequence["TensorSpec"],
         outputs: Sequence["TensorSpec"],
+        skips_padding: bool,
     ) -> None:
+        self._skips_padding = skips_padding
         _check_interface(settings, inputs, outputs)
         self.settings, self.outputs = settings, outputs
         self.input_names = [spec.name for spec in inputs]
@@ -216,7 +218,8 @@ class TextTasks:
         encoded = self.tokenizer.encode(
             samples, prompt, truncate=truncate, side=side, with_spans=with_spans
         )
-        return TextCall(self, encoded, list(batches_by_length(encoded, self.settings)), read)
+        batches = batches_by_length(encoded, self.settings, self._skips_padding)
+        return TextCall(self, encoded, list(batches), read)
 
 
 def activated(logits: Array, activation: ScoreActivation) -> Array:
