@@ -20,14 +20,14 @@ def packed(block, sparsity, shape=(512, 768), **weights):
 
 
 def test_an_unpruned_layer_keeps_only_the_dense_layout():
-    assert packed((1, 4), 0)._packed.layout_names == ["dense"]
+    assert packed((1, 4), 0).packed.layout_names == ["dense"]
 
 
 @pytest.mark.parametrize(
     ("block", "layout"), [((1, 4), "grouped"), ((8, 1), "gathered"), ((1, 1), "gathered1")]
 )
 def test_a_block_shape_gets_a_layout_that_pads_it_little(block, layout):
-    assert any(name.startswith(layout) for name in packed(block, 0.95)._packed.layout_names)
+    assert any(name.startswith(layout) for name in packed(block, 0.95).packed.layout_names)
 
 
 @pytest.mark.parametrize("block", [(1, 4), (4, 1)])
@@ -52,7 +52,7 @@ def test_a_pruned_layer_is_planned_to_keep_up_with_an_unpruned_one(block, sparsi
 
 @pytest.mark.parametrize("block", [(2, 4), (4, 4)])
 def test_tall_blocks_share_their_indices(block):
-    assert {"grouped2", "grouped4"} & set(packed(block, 0.8, spread=30)._packed.layout_names)
+    assert {"grouped2", "grouped4"} & set(packed(block, 0.8, spread=30).packed.layout_names)
 
 
 @pytest.mark.skipif(not ISA.saturates, reason="only paths that saturate have acc16 steps")
