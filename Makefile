@@ -8,7 +8,7 @@ PROGRAMS := .cache/programs
 FLOORS := build/floors.txt
 # What the targets for other versions of the dependencies run. TESTS=... runs others.
 LOWEST_TESTS := tests/release
-TORCH_TESTS := tests/peers/test_torch_adapter.py
+TORCH_TESTS := $(addprefix tests/peers/test_,torch_adapter.py saved_modules.py hugging_face.py)
 
 .PHONY: run kernels test lint test-peers test-paths test-paths-quick test-emulated test-neon \
 	test-install test-lowest test-lowest-extras test-newest-torch test-container test-cluster \
