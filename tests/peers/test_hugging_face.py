@@ -78,7 +78,10 @@ def test_classifiers_and_taggers(compress, architecture, settings, sparsity):
     model, tokenizer = saved(architecture, **settings)
     assert compress(sparsity).json["agreement"] > 0.8
     inputs = tokenizer(texts(30, seed=1), padding=True, return_tensors="pt")
-    assert relative(answers(inputs)["logits"], model(**inputs).logits.numpy()) < 0.05 + sparsity
+    exact = model(**inputs).logits
+    if exact.ndim == 3:
+        exact *= inputs["attention_mask"][..., None]  # padded places are zeros
+    assert relative(answers(inputs)["logits"], exact.numpy()) < 0.05 + sparsity
 
 
 def test_a_cross_encoder_takes_pairs(compress):
@@ -189,3 +192,23 @@ def test_the_embedder_example():
     add_modules(("Pooling", {"pooling_mode": "mean"}), ("Normalize", {}))
     Path("lines.txt").write_text("\n".join(texts(150)))
     assert example("embedder.py", texts(8)[7]).endswith(f": {texts(8)[7]}")
+
+
+def test_a_compressed_encoder_skips_padding_and_has_a_card(cli):  # noqa: F811
+    saved("BertForTokenClassification", num_labels=5)
+    assert cli("compress m --max-tokens 20 -o m.safetensors --json").json["judged_on"] == "stand-in"
+    model = sparse8.load("m.safetensors")
+    assert (model.card["source"], model.card["options"]) == ("m", {"max_tokens": 20})
+    assert model.outputs[0].shape == (None, None, 5)
+    inputs = model.tokens(["good film", "the plot was very very dull"])
+    logits = model(inputs)["logits"]
+    assert not logits[inputs["attention_mask"] == 0].any()
+    np.testing.assert_array_equal(logits[0, :4], model(model.tokens(["good film"]))["logits"][0])
+    compared = cli("compare m m.safetensors --text lines.txt --json").json
+    assert compared["measure"] == "same_tag"
+    assert compared["agreement"] > 0.9
+
+
+def test_a_multi_label_classifier_is_judged_by_its_set_of_labels(compress):
+    saved("BertForSequenceClassification", num_labels=4, problem_type="multi_label_classification")
+    assert compress().json["measure"] == "same_label_set"

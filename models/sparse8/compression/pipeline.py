@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
-from itertools import chain
 
 from sparse8.advice import option, warn
 from sparse8.compression import search
@@ -26,18 +25,14 @@ from sparse8.compression.distill.distillation import Distillation, Distilled
 from sparse8.compression.evaluate.agreement import Agreement
 from sparse8.compression.evaluate.evaluator import Evaluator, runner_of
 from sparse8.compression.evaluate.wording import sentence
-from sparse8.compression.float_graph import FloatGraph
 from sparse8.compression.float_model import FloatModel
 from sparse8.compression.options import Options
-from sparse8.compression.progress import Progress, silent, ticker
+from sparse8.compression.progress import Progress, silent
 from sparse8.compression.prune import error_curves, pruner
 from sparse8.compression.prune.allocation import Choice
 from sparse8.compression.prune.layerwise_fit import Fitted
-from sparse8.compression.quantize.assembly import assembled
-from sparse8.compression.quantize.embedding_tables import with_harmless_int8_tables
-from sparse8.compression.quantize.smoothing import Quantized, quantize_on_samples
-from sparse8.compression.quantize.static_ranges import static_fields
-from sparse8.compression.quantize.weights import quantize_layer
+from sparse8.compression.quantize.quantizer import Precision, Quantizer
+from sparse8.compression.quantize.smoothing import Quantized
 from sparse8.errors import ParameterError, Sparse8Error, shown
 from sparse8.runtime import build
 from sparse8.spec.model import ModelState
@@ -53,15 +48,6 @@ class AgreementError(Sparse8Error):
     """No result is as close to the float model as it must be."""
 
     code = "low_agreement"
-
-
-@dataclass(frozen=True)
-class Precision:
-    """How far a model is quantized. Each departure from plain int8 costs time or space."""
-
-    smooths: bool
-    int8_tables: bool
-    float_layers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,8 +75,8 @@ class Result:
 class Pipeline:
     """Making one checks the model, the samples and the options. `run` does the long work.
 
-    `needs_chain` says that the result must be a plain chain of layers. `keeps_tables` leaves
-    embedding tables in float.
+    `needs_chain` says that the result must be a plain chain of layers. `layers_only` says that
+    only its layers will be used, so nothing else is changed.
     """
 
     def __init__(
@@ -101,16 +87,12 @@ class Pipeline:
         progress: Progress = silent,
         *,
         needs_chain: bool = False,
-        keeps_tables: bool = False,
+        layers_only: bool = False,
         sweeps: bool = False,
     ) -> None:
         self.model, self.samples, self.options, self.progress = model, samples, options, progress
         self._layers, self._needs_chain = model.graph.layers, needs_chain
         self._prunes = options.prunes or sweeps
-        self._precision = Precision(
-            smooths=not (needs_chain or model.is_picked or options.static),
-            int8_tables=not keeps_tables,
-        )
         #: Whether one sparsity is spread over the layers by their sensitivity.
         self._spreads = len(self._layers) > 1 and len(options.sparsity) < 2 and bool(samples)
         self._spreads &= not model.is_picked or (options.searches and not options.max_error)
@@ -126,6 +108,16 @@ class Pipeline:
         else:
             self.split, self.task = made_up_split(model, options.task)
         self.evaluator = Evaluator(model.run, self.split.held_out, self.task, progress)
+        smooths = not (needs_chain or model.is_picked or options.static)
+        self._quantizer = Quantizer(
+            model,
+            self.split,
+            options,
+            Precision(smooths, beyond_layers=not layers_only),
+            packs=not layers_only,
+            calibration=lambda: self._calibration,
+            progress=progress,
+        )
 
     def run(self) -> Result:
         options = self.options
@@ -242,10 +234,15 @@ class Pipeline:
 
     @property
     def _candidates(self) -> list[str]:
-        """The layers that may be pruned. One that runs several times is only quantized."""
-        dense = {*self._excluded, *self._precision.float_layers}
+        """The layers that may be pruned."""
+        floats = self._quantizer.precision.float_layers
+        return [name for name in self._unshared if name not in floats]
+
+    @property
+    def _unshared(self) -> list[str]:
+        """Those that are not excluded and run once. One that runs more is only quantized."""
         uses = self.model.program.uses
-        return [name for name in self._layers if name not in dense and len(uses[name]) == 1]
+        return [x for x in self._layers if x not in self._excluded and len(uses[x]) == 1]
 
     @property
     def _fit_rows(self) -> int:
@@ -268,31 +265,10 @@ class Pipeline:
     # Quantizing
 
     def _quantized(self, choices: Mapping[str, Choice], fitted: Fitted) -> Result:
-        precision, given = self._precision, self.options.block
         keeps_block = self.model.is_picked or len(self._layers) == 1
-        blocks = {
-            name: given or choice.block
-            for name, choice in choices.items()
-            if choice.sparsity or keeps_block
-        }
-        if self.split.origin == "random":
-            layers = {
-                name: Quantized(quantize_layer(layer, blocks.get(name)))
-                for name, layer in fitted.layers.items()
-            }
-        else:
-            calibrated = self._calibration
-            tick = ticker(self.progress, "Quantizing", len(self._layers))
-            layers = quantize_on_samples(calibrated, fitted.layers, blocks, precision.smooths, tick)
-        floats = {name: fitted.layers[name] for name in precision.float_layers}
-        layers = {name: each for name, each in layers.items() if name not in floats}
-        graph = self._graph_with_int8_tables if precision.int8_tables else self.model.graph
-        if self.options.static:
-            batches = chain(self.split.fit, self.split.held_out)
-            is_chain = graph.is_chain and not floats
-            fields = static_fields(self.model.program, fitted.layers, batches, is_chain)
-            layers = {n: replace(x, state=x.state.replace(**fields[n])) for n, x in layers.items()}
-        state = assembled(graph, layers, floats)
+        blocks = {name: it.block for name, it in choices.items() if it.sparsity or keeps_block}
+        state, layers = self._quantizer.quantize(fitted.layers, blocks)
+        precision = self._quantizer.precision
         return Result(state, layers, precision, choices, fitted, self._removed(layers), self._judge)
 
     def _removed(self, layers: Mapping[str, Quantized]) -> float:
@@ -301,31 +277,15 @@ class Pipeline:
         kept = sum(x.out_features * x.in_features * (1 - x.sparsity) for x in states)
         return max(0, 1 - kept / sum(self._layers[name].weight.size for name in names))
 
-    @cached_property
-    def _graph_with_int8_tables(self) -> FloatGraph:
-        if self.split.origin == "random":
-            return self.model.graph
-        return with_harmless_int8_tables(self.model, self.split.fit, self.options.max_error)
-
     def _unpruned_above_the_floor(self) -> Result:
         """Plain int8 if that is close enough. Else the layers that lose most stay in float."""
         result = self.at([0])
         if self._meets_the_floor(result) or self._needs_chain or self.options.static:
             return result
-        self._precision = Precision(smooths=True, int8_tables=False)
-        if self._precision != result.precision and self.split.origin != "random":
-            result = self.at([0])
-        estimates = result.layers
-        if self.split.origin == "random":
-            estimates = quantize_on_samples(
-                self._calibration, self._layers, {}, False, lambda: None
-            )
-        worst_first = sorted(estimates, key=lambda name: -estimates[name].error)
-        count, most = 0, len(worst_first) // 2
-        while count < most and not self._meets_the_floor(result):
-            count = min(max(count + 1, count * 3 // 2), most)
-            self._precision = replace(self._precision, float_layers=tuple(worst_first[:count]))
-            result = self.at([0])
+        for precision in self._quantizer.higher_precisions():
+            self._quantizer.precision = precision
+            if self._meets_the_floor(result := self.at([0])):
+                break
         return result
 
     # Judging
@@ -365,7 +325,7 @@ class Pipeline:
                 f"{option('sparsity')} is given {len(options.sparsity)} times for {count} "
                 f"layer{'s' * (count > 1)}; give it once, or once for each layer"
             )
-        if self._prunes and options.sparsity and not self._candidates:
+        if self._prunes and options.sparsity and not self._unshared:
             raise ParameterError(
                 "every layer is excluded or runs more than once; none can be pruned"
             )

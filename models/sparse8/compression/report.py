@@ -41,6 +41,7 @@ def accuracy_of(pipeline: Pipeline, result: Result) -> Report:
         "pruned": result.is_pruned,
         "sparsity": result.sparsity,
         "float_layers": list(result.precision.float_layers),
+        "int8_attention": bool(result.state.metadata.int8_attention),
         "recovery": distilled
         and {
             "steps": distilled.steps,
@@ -61,6 +62,7 @@ def _advice(pipeline: Pipeline, result: Result) -> str:
 
 def metadata_of(
     pipeline: Pipeline,
+    result: Result,
     report: Report,
     source: str,
     revision: str | None,
@@ -77,7 +79,8 @@ def metadata_of(
         "warnings": list(warnings),
         "release": sparse8.__version__,
     }
-    return pipeline.model.metadata.model_copy(update={"card": card, "sparsity": report["sparsity"]})
+    fields = result.state.metadata.to_fields() | {"card": card, "sparsity": result.sparsity}
+    return pipeline.model.metadata.model_copy(update=fields)
 
 
 def layers_of(pipeline: Pipeline, result: Result) -> list[Report]:

@@ -74,7 +74,7 @@ def compress(
         model = replace(model, metadata=Metadata(labels=[str(labels[at]) for at in sorted(labels)]))
     with recorded_warnings() as warnings:
         given = Samples(batches, has_batch_axis=has_batch_axis)
-        pipeline = Pipeline(model, given, options, keeps_tables=True)
+        pipeline = Pipeline(model, given, options, layers_only=True)
         result = pipeline.run()
         accuracy = report.accuracy_of(pipeline, result)
 
@@ -86,7 +86,7 @@ def compress(
         else:
             replacements[linears[name]] = _float_linear(layer)
     fast = copy_with(module, replacements)
-    metadata = report.metadata_of(pipeline, accuracy, type(module).__name__, None, warnings)
+    metadata = report.metadata_of(pipeline, result, accuracy, type(module).__name__, None, warnings)
     setattr(fast, METADATA_ATTRIBUTE, {"card": metadata.card, "sparsity": metadata.sparsity})
     return fast
 

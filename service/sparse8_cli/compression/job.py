@@ -45,7 +45,9 @@ class Job:
         peers = report.Peers(pipeline)
         accuracy["onnxruntime_int8"] = peers.int8()
         name, settings = sources.name_of(self.source), self._reading_options()
-        metadata = report.metadata_of(pipeline, accuracy, name, revision, warnings, settings)
+        metadata = report.metadata_of(
+            pipeline, result, accuracy, name, revision, warnings, settings
+        )
         data = formats.write(result.state.replace(metadata=metadata), format)
         found = accuracy | {
             "file": str(self.output),
