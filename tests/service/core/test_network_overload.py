@@ -1,6 +1,7 @@
 """A network's requests on a real server: sliced, merged, refused and stopped."""
 
 import asyncio
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,9 @@ import pytest
 
 from benchmarks.overload.encoder import encoder, tokens
 from sparse8 import formats, runtime
+from sparse8.spec import Metadata
+from sparse8_service.process.settings import Settings
+from sparse8_service.registry.models import pack
 from tests.layers import assert_same
 from tests.runtime.network.graphs import WIDTH, state_of
 from tests.servers import eventually, running_server, with_patch
@@ -18,9 +22,10 @@ from tests.service.calls import assert_refused, connect, metric, named_outputs, 
 from tests.service.core.holding import new_hold
 from tests.service.core.operations import infer
 from tests.service.grpc.calls import dial, message_of, request_of
+from tests.text.models import text_state, texts
 
 STATE = encoder(width=32, depth=1)
-OUTPUT = "sentence_embedding"
+MASK, OUTPUT = "attention_mask", "sentence_embedding"
 # A token is estimated at 0.1 ms, whatever it takes, so a batch has room for 250.
 PATCH = """
 from sparse8_service.core.inference.slowdown import Slowdown
@@ -39,6 +44,9 @@ def own(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     (store / "models/m").mkdir(parents=True)
     formats.write_file(STATE, store / "models/m/1.safetensors")
+    (store / "models/whole").mkdir()
+    per_tensor = STATE.replace(dynamic="tensor", metadata=Metadata())
+    formats.write_file(per_tensor, store / "models/whole/1.safetensors")
     flags = "--store", store, "--grpc-port=0", "--max-call-bytes=4MB"
     with (
         new_hold() as hold,
@@ -50,8 +58,8 @@ def own(tmp_path_factory):
         yield server
 
 
-def call(server, inputs):
-    return server.http.post("/v2/models/m/infer", **named_request(inputs, binary=True))
+def call(server, inputs, model="m"):
+    return server.http.post(f"/v2/models/{model}/infer", **named_request(inputs, binary=True))
 
 
 def batches(server):
@@ -62,10 +70,31 @@ def assert_right(server, response, inputs):
     assert_same(named_outputs(response)[OUTPUT], server.network(inputs)[OUTPUT])
 
 
-def test_a_request_past_the_memory_of_one_call_runs_in_slices(own):
-    inputs, before = tokens(101, 100), batches(own)  # whole, one tensor would take 5 MB
+def test_a_large_request_runs_in_slices(own):
+    inputs, before = tokens(101, 100), batches(own)
     assert_right(own, call(own, inputs), inputs)
     assert batches(own) - before == 51
+
+
+def test_one_that_cannot_be_sliced_is_refused_unrun_with_the_rows_that_fit(own):
+    before = batches(own)
+    refused = call(own, tokens(101, 100), "whole")
+    assert_refused(refused, 413, "too_large", "max_call_bytes")
+    assert batches(own) == before
+    rows = int(re.search(r"at most (\d+) such rows", refused.json()["error"])[1])
+    assert call(own, tokens(rows, 100), "whole").is_success
+    assert call(own, tokens(2 * rows, 100), "whole").status_code == 413
+
+
+def test_merged_outputs_for_each_token_keep_their_own_lengths():
+    state = text_state("tag")
+    state = state.replace(metadata=state.metadata.model_copy(update={"padding_mask": MASK}))
+    model = pack(state, Settings())
+    feeds = [model.network.tokens(texts(2, seed)) for seed in range(4)]
+    plans = [model.plan(feed, {}, ()) for feed in feeds]
+    assert len({plan.merge_key for plan in plans}) == 1 < len({x[MASK].shape for x in feeds})
+    for outputs, feed in zip(model.run(plans, 30, None), feeds, strict=True):
+        assert_same(outputs["logits"], model.network(feed)["logits"])
 
 
 def test_waiting_requests_of_any_length_merge_and_get_their_own_bits(own):

@@ -7,5 +7,6 @@ stepwise    runs any graph's steps from Python
 lowering    turns a graph's nodes into steps; it has the table of fused operators
 steps/      one file for each kind of step
 limits      holds a call to its time and its memory
+peak_memory a call's memory, from its shapes
 profiling   times a call's steps
 """

@@ -24,6 +24,7 @@ from sparse8.runtime.network.batches import PaddedBatches, run_rows
 from sparse8.runtime.network.compiled import Program, compile_graph
 from sparse8.runtime.network.limits import CallBudget, SharedLock
 from sparse8.runtime.network.lowering import fuse_operators, lower
+from sparse8.runtime.network.peak_memory import PeakMemory
 from sparse8.runtime.network.profiling import StepTime, Stopwatch
 from sparse8.runtime.network.steps.linear import LinearStep
 from sparse8.runtime.network.steps.onnx_runtime import OnnxRuntimeSubgraph
@@ -102,6 +103,7 @@ class Network(Immutable):
         self._independent_outputs = {
             x for x in self._output_names if self._batching.is_independent([x])
         }
+        self._peak_memory = PeakMemory(graph, self._batching, steps)
         self._lock = SharedLock()
 
     def _compile(self, graph: Graph, state: NetworkState) -> Program | None:
@@ -142,6 +144,13 @@ class Network(Immutable):
         return NetworkPlan(
             arrays, names, dynamic, cost, self._is_independent(arrays, names, dynamic)
         )
+
+    def peak_bytes(self, plan: NetworkPlan) -> int:
+        """At least how much memory the call's tensors need at once; 0 if shapes don't tell."""
+        runs_in_pieces = plan.independent and (self._program or self._padded)
+        if runs_in_pieces or len(plan.outputs) < len(self.outputs):
+            return 0
+        return self._peak_memory.of(plan.inputs)
 
     def _is_independent(
         self, inputs: dict[str, Array], outputs: Sequence[str], dynamic: str

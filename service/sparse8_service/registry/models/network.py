@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from sparse8.spec.network import NetworkState
 
 _FIXED_SLICE_COST = 0.025
+#: The share of the limit that known tensors may take. The rest is for those inside an operator.
+_USABLE_MEMORY = 0.7
 
 
 class PackedNetwork(PackedModel):
@@ -29,8 +31,9 @@ class PackedNetwork(PackedModel):
 
     def __init__(self, state: "NetworkState", settings: Settings) -> None:
         super().__init__(state)
+        self._max_call_bytes = int(settings.max_call_bytes)
         self.max_call_seconds = settings.max_call_seconds
-        self.network = network = cast(Network, build(state, int(settings.max_call_bytes)))
+        self.network = network = cast(Network, build(state, self._max_call_bytes))
         self.nbytes = network.nbytes
         self.layers = [
             LayerSummary.of(layer, network.layers[name].nbytes, name)
@@ -55,9 +58,23 @@ class PackedNetwork(PackedModel):
                 )
         self._check_outputs(outputs)
         checked = network.plan(inputs, list(outputs) or None, parameters.get("dynamic"))
+        if not checked.independent:
+            self._check_memory(checked)
         given = {id(x) for x in inputs.values()}
         cast_bytes = sum(x.nbytes for x in checked.inputs.values() if id(x) not in given)
         return self._plan(checked, cast_bytes)
+
+    def _check_memory(self, checked: NetworkPlan) -> None:
+        needed = self.network.peak_bytes(checked)
+        if needed > self._max_call_bytes:
+            rows = len(next(iter(checked.inputs.values())))
+            fitting = int(rows * _USABLE_MEMORY * self._max_call_bytes / needed)
+            advice = f"at most {fitting} such rows at a time" if fitting else "smaller rows"
+            raise LimitError(
+                f"these {rows} rows need at least {needed} bytes, and this network cannot run "
+                f"them in slices; {option('max_call_bytes')} allows {self._max_call_bytes}, "
+                f"so send {advice}"
+            )
 
     def _plan(self, checked: NetworkPlan, working_bytes: int = 0) -> CallPlan:
         rows = len(next(iter(checked.inputs.values()))) if checked.independent else 0
@@ -78,6 +95,8 @@ class PackedNetwork(PackedModel):
     def slice_rows(self, plan: CallPlan, share: float) -> int:
         if not self._is_batch_invariant:  # the same request must get the same slices every time
             share = min(1, _FIXED_SLICE_COST / plan.checked.cost)
+        if needed := self.network.peak_bytes(plan.checked):
+            share = min(share, _USABLE_MEMORY * self._max_call_bytes / needed)
         return max(1, int(plan.rows * share))
 
     def slice(self, plan: CallPlan, start: int, stop: int) -> CallPlan:
