@@ -72,22 +72,3 @@ def _columns(text, head):
 def _versions(packages):
     versions = (f"{name} {version(name)}" for name in packages)
     return ", ".join([f"Python {platform.python_version()}", *versions])
-
-
-def measured_on(*packages):
-    versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    return (
-        f"Measured on `{get_host_cpu_name()}` with the `{ISA.name}` path; "
-        f"Python {platform.python_version()}, {versions}."
-    )
-
-
-def publish(page, topic, text):
-    """Replace this CPU's figures on the topic, and keep those of other CPUs."""
-    path = DOCS / page
-    before, rest = path.read_text().split(f"<!-- {topic} -->\n")
-    figures, after = rest.split(f"<!-- /{topic} -->\n")
-    _, *parts = re.split(r"<!-- cpu: (\S+) -->\n", figures)
-    by_cpu = dict(zip(parts[::2], parts[1::2], strict=True)) | {CPU: f"{text}\n\n"}
-    figures = "".join(f"<!-- cpu: {cpu} -->\n{by_cpu[cpu]}" for cpu in sorted(by_cpu))
-    path.write_text(f"{before}<!-- {topic} -->\n{figures}<!-- /{topic} -->\n{after}")
