@@ -7,7 +7,7 @@ import sys
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 
 from benchmarks import figures
-from benchmarks.models import agreement, engines, footprint, report, speed, zoo
+from benchmarks.models import agreement, engines, footprint, report, scaling, small_mlp, speed, zoo
 from benchmarks.models.cases import CASES, compressed
 
 PAGE = "reference/performance.md"
@@ -38,14 +38,20 @@ def measure_agreement(_):
     return report.agreement(results)
 
 
-PARTS = {"speed": measure_speed, "footprint": measure_footprint, "agreement": measure_agreement}
+PARTS = {
+    "speed": measure_speed,
+    "footprint": measure_footprint,
+    "mlp": lambda _: report.small_mlp(small_mlp.measure()),
+    "scaling": lambda _: report.scaling(scaling.measure(compressed(CASES["minilm"]))),
+    "agreement": measure_agreement,
+}
 #: The versions that are noted below a table.
 PACKAGES = {"model-times": ["numba", "onnxruntime", "openvino", "nncf", "ctranslate2"]}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=["speed", "footprint"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=["speed", "footprint", "mlp"])
     parser.add_argument(
         "--models", nargs="+", choices=CASES, help="time only these, and leave the docs as they are"
     )

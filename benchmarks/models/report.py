@@ -45,6 +45,22 @@ def footprint(results):
     yield "footprint", ["Library", "Step"], rows
 
 
+def small_mlp(results):
+    rows = [
+        [str(count), f"{ours * 1e6:.1f} µs, {peer / ours:.2f}x {form}"]
+        for count, (ours, peer, form) in results.items()
+    ]
+    yield "small-mlp", ["Rows"], rows
+
+
+def scaling(results):
+    rows = [
+        [f"{texts:,}", f"{seconds:.1f} s, {nbytes / 2**20:.0f} MiB"]
+        for texts, (seconds, nbytes) in results.items()
+    ]
+    yield "large-batches", ["Texts of 512 tokens"], rows
+
+
 def agreement(results):
     def row(title, result):
         distances = result.ours, result.levels, result.nudged

@@ -111,3 +111,12 @@ def test_single_weights_are_as_fast_under_the_default_block_as_under_their_own()
     weight = packed((1, 1), 0.9, (128, 512), spread=30).to_dense()
     default, own = (sparse8.SparseLinear.from_dense(weight, 1.0, block=b) for b in [(1, 4), (1, 1)])
     assert default.cost(128) <= 1.1 * own.cost(128)
+
+
+@pytest.mark.parametrize("sparsity", [0, 0.5, 0.75])
+def test_a_layer_on_sequences_keeps_one_layout_that_is_as_good_on_many_rows(sparsity):
+    state = random_state(256, 768, (1, 4), sparsity, spread=40)
+    alone = sparse8.SparseLinear(state)
+    on_sequences = sparse8.SparseLinear(state, _usage=planner.Usage(on_sequences=True))
+    assert len(on_sequences.packed.layout_names) == 1
+    assert on_sequences.cost(MAX_TILE) <= 1.1 * alone.cost(MAX_TILE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ class InputRules:
         self.id_limits = find_id_limits(graph, list(self._specs))
         #: By the name of a free dimension, its greatest size.
         self.length_limits = find_length_limits(graph)
+        #: Callers repeat their shapes, and checking them is a tenth of a small model's call.
+        self._check_shapes = lru_cache(256)(partial(_check_shapes, specs, self.length_limits))
 
     def check(self, given: Mapping[str, Any]) -> dict[str, Array]:
         """The inputs as contiguous arrays of their declared types."""
@@ -32,46 +35,50 @@ class InputRules:
             missing = next(name for name in self._specs if name not in given)
             raise TensorError(f"the input {shown(missing)} is missing; the inputs are {known}")
 
-        arrays = {}
-        sizes: dict[str, tuple[int, str]] = {}
-        for name, spec in self._specs.items():
-            array = arrays[name] = _converted(given[name], spec)
-            for dimension, size in _free_sizes(array, spec):
-                first_size, first_name = sizes.setdefault(dimension, (size, name))
-                if size != first_size:
-                    raise TensorError(
-                        f"{_has_shape(array, spec)}; its dimension {shown(dimension)} must be "
-                        f"{first_size}, as in {shown(first_name)}"
-                    )
-                if size > self.length_limits.get(dimension, size):
-                    raise TensorError(
-                        f"{_has_shape(array, spec)}; its dimension {shown(dimension)} must be at "
-                        f"most {self.length_limits[dimension]}, the positions that the network has"
-                    )
-            rows = self.id_limits.get(name)
-            if rows and array.size and not 0 <= array.min() <= array.max() < rows:
-                rule = f"an id from 0 to {rows - 1}"
-                values.require(
-                    (array >= 0) & (array < rows), array, _field(spec), rule, TensorError
-                )
+        arrays = {name: _converted(given[name], spec) for name, spec in self._specs.items()}
+        self._check_shapes(*[array.shape for array in arrays.values()])
+        for name, rows in self.id_limits.items():
+            ids = arrays[name]
+            if ids.size and not 0 <= ids.min() <= ids.max() < rows:
+                field, rule = _field(self._specs[name]), f"an id from 0 to {rows - 1}"
+                values.require((ids >= 0) & (ids < rows), ids, field, rule, TensorError)
         return arrays
+
+
+def _check_shapes(
+    specs: Sequence[TensorSpec], length_limits: Mapping[str, int], *shapes: tuple[int, ...]
+) -> None:
+    sizes: dict[str, tuple[int, str]] = {}
+    for spec, shape in zip(specs, shapes, strict=True):
+        for dimension, size in _free_sizes(shape, spec):
+            first_size, first_name = sizes.setdefault(dimension, (size, spec.name))
+            if size != first_size:
+                raise TensorError(
+                    f"{_has_shape(shape, spec)}; its dimension {shown(dimension)} must be "
+                    f"{first_size}, as in {shown(first_name)}"
+                )
+            if size > length_limits.get(dimension, size):
+                raise TensorError(
+                    f"{_has_shape(shape, spec)}; its dimension {shown(dimension)} must be at "
+                    f"most {length_limits[dimension]}, the positions that the network has"
+                )
 
 
 def _field(spec: TensorSpec) -> str:
     return f"the input {shown(spec.name)}"
 
 
-def _has_shape(array: Array, spec: TensorSpec) -> str:
-    return f"{_field(spec)} has shape {list(array.shape)}"
+def _has_shape(shape: tuple[int, ...], spec: TensorSpec) -> str:
+    return f"{_field(spec)} has shape {list(shape)}"
 
 
-def _free_sizes(array: Array, spec: TensorSpec) -> Iterator[tuple[str, int]]:
+def _free_sizes(shape: tuple[int, ...], spec: TensorSpec) -> Iterator[tuple[str, int]]:
     if spec.shape is None:
         return
-    sizes = list(enumerate(zip(array.shape, spec.shape, strict=False)))
-    if array.ndim != len(spec.shape) or any(fixed not in (None, it) for _, (it, fixed) in sizes):
+    sizes = list(enumerate(zip(shape, spec.shape, strict=False)))
+    if len(shape) != len(spec.shape) or any(fixed not in (None, it) for _, (it, fixed) in sizes):
         wanted = ", ".join("any" if size is None else str(size) for size in spec.shape)
-        raise TensorError(f"{_has_shape(array, spec)}; it must be [{wanted}]")
+        raise TensorError(f"{_has_shape(shape, spec)}; it must be [{wanted}]")
     yield from ((spec.dimension(axis), size) for axis, (size, fixed) in sizes if fixed is None)
 
 

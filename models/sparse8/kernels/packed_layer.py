@@ -37,11 +37,17 @@ def _each_channel(given: Array | None, absent: float, channels: int) -> Array:
 class PackedLayer:
     """Owns every array that its records point to. `layouts` overrides the planner's choice."""
 
-    def __init__(self, state: LayerState, layouts: Sequence[str] = ()) -> None:
+    def __init__(
+        self, state: LayerState, layouts: Sequence[str] = (), usage: planner.Usage = planner.ALONE
+    ) -> None:
         self.in_features, self.out_features = state.in_features, state.out_features
         groups = weight_groups.from_state(state)
         chosen = {name: LAYOUTS[name].pack(groups) for name in layouts}
-        chosen = chosen or planner.pack_best(groups, math.prod(state.block), state.sparsity)
+        if usage.on_sequences:
+            chosen = chosen or planner.pack_for_sequences(groups)
+        chosen = chosen or planner.pack_best(
+            groups, math.prod(state.block), state.sparsity, usage.spare_bytes
+        )
         self.layout_names, self._layouts = list(chosen), list(chosen.values())
 
         self.scales = _each_channel(state.weight_scales, 1, groups.channels)

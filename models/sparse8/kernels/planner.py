@@ -6,6 +6,7 @@ Every choice gives the same result; only the speed differs.
 import math
 from collections.abc import Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 from sparse8.kernels.constants import MAX_TILE, WIDE
 from sparse8.kernels.cpu import ISA
@@ -16,10 +17,13 @@ from sparse8.kernels.layouts.packing.weight_groups import Groups
 _SAMPLES, _SAMPLE_CHANNELS = 4, 64
 #: How much calls of each size count in the choice. Models mostly run many rows.
 _IMPORTANCE = {1: 0.08, 2: 0.02, 4: 0.05, 16: 0.3, MAX_TILE: 0.55}
+_SEQUENCE_IMPORTANCE = {8: 0.05, 16: 0.3, MAX_TILE: 0.65}
 #: At each of these, a layer's estimate may be at most `_SLACK` times that of an unpruned one.
 _ROW_COUNTS, _SLACK = (*_IMPORTANCE, 8), 1.05
 #: Where that takes more memory than is allowed: what one more dense size is worth, as log time.
-_COST_OF_MEMORY = 0.3
+_COST_OF_MEMORY = 0.15
+#: With this share of weights not zero, no other layout pays, and trying them slows loading.
+_UNPRUNED_DENSITY = 0.9
 #: A second layout costs memory, so it must save this share of the time.
 _WORTHWHILE = 0.04
 #: A layer this sparse should beat a dense one at any batch, even at some cost at large ones.
@@ -31,25 +35,61 @@ _FEW_BLOCKS, _MEMORY_WITH_FEW_BLOCKS = 0.1, 0.56
 _CHANNEL_BYTES = 18
 
 
-def pack_best(groups: Groups, block_size: int, sparsity: float) -> dict[str, Layout]:
+class Usage(NamedTuple):
+    """What a network knows of how one of its layers will run."""
+
+    #: Whether it has a row for each token, and so never just a few.
+    on_sequences: bool = False
+    #: What it may take for a second layout, beyond its share of the dense size.
+    spare_bytes: int = 0
+
+
+ALONE = Usage()
+
+
+def _try_layouts(sample: Groups) -> dict[str, Layout]:
+    fill = sample.fill()
+    return {
+        name: entry.pack(sample)
+        for name, entry in LAYOUTS.items()
+        if fill <= entry.most_fill and sample.in_features <= entry.most_features
+    }
+
+
+def pack_for_sequences(groups: Groups) -> dict[str, Layout]:
+    """The one best layout for eight rows or more."""
+    sample = groups.sample(_SAMPLES, _SAMPLE_CHANNELS)
+    tried = _try_layouts(sample)
+
+    def penalty(name: str) -> float:
+        cycles = _cycles_by_rows(list(tried[name].kernel_options()))
+        return sum(share * math.log1p(cycles[n]) for n, share in _SEQUENCE_IMPORTANCE.items())
+
+    best = min(tried, key=penalty)
+    return {best: tried[best] if sample is groups else LAYOUTS[best].pack(groups)}
+
+
+def pack_best(
+    groups: Groups, block_size: int, sparsity: float, spare_bytes: int = 0
+) -> dict[str, Layout]:
     """The best layout, or the best two if they pay and fit in memory. Tried on a sample.
 
     Two that don't fit are kept only where the layer would otherwise be slower than unpruned.
     """
     sample = groups.sample(_SAMPLES, _SAMPLE_CHANNELS)
-    fill = sample.fill()
-    tried = {
-        name: entry.pack(sample)
-        for name, entry in LAYOUTS.items()
-        if fill <= entry.most_fill and groups.in_features <= entry.most_features
-    }
+    weights = sample.channels * groups.in_features
+    density = 4 * sample.fill() * sample.stored / weights
+    has_no_room = spare_bytes < groups.channels * groups.in_features
+    is_unpruned = density > _UNPRUNED_DENSITY
+    if is_unpruned and has_no_room and groups.in_features <= LAYOUTS["dense"].most_features:
+        return {"dense": LAYOUTS["dense"].pack(groups)}
+    tried = _try_layouts(sample)
     cycles = {name: _cycles_by_rows(list(each.kernel_options())) for name, each in tried.items()}
     sizes = {name: each.nbytes for name, each in tried.items()}
     growth = groups.stored / max(1, sample.stored)
     share_of_dense = _most_memory(block_size, sparsity)
-    room = groups.channels * (share_of_dense * groups.in_features - _CHANNEL_BYTES)
-    weights = sample.channels * groups.in_features
-    is_sparse = 4 * fill * sample.stored <= _SPARSE_DENSITY * weights
+    room = groups.channels * (share_of_dense * groups.in_features - _CHANNEL_BYTES) + spare_bytes
+    is_sparse = density <= _SPARSE_DENSITY
 
     def least(names: Sequence[str], rows: int) -> float:
         return min(cycles[name][rows] for name in names)

@@ -9,6 +9,7 @@ import numpy as np
 from sparse8.errors import TensorError
 from sparse8.kernels import constants
 from sparse8.kernels.packed_layer import FLIP_INT8, FLIP_UINT8, PackedLayer
+from sparse8.kernels.planner import ALONE, Usage
 from sparse8.kernels.stages import dynamic_quantization, quantize
 from sparse8.kernels.threads import THREAD_POOL
 from sparse8.runtime import quantization
@@ -25,7 +26,7 @@ class SparseLinear(Immutable):
 
     __module__ = "sparse8"  # the name that pickles keep
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: Any, *, _usage: Usage = ALONE) -> None:
         state = LayerState.parse(state)
         self.in_features, self.out_features = state.in_features, state.out_features
         self.block, self.sparsity = state.block, state.sparsity
@@ -35,7 +36,7 @@ class SparseLinear(Immutable):
         self._zero_points: Array = state.weight_zero_points.copy()
         self._bounds = deepcopy({name: getattr(state, name) for name in BOUND_FIELDS})
         self._plans = PlanCache([self.defaults])
-        self.packed = PackedLayer(state)
+        self.packed = PackedLayer(state, usage=_usage)
 
     @classmethod
     def from_state(cls, state: Any) -> Self:

@@ -33,6 +33,10 @@ def network_of(lines, shape="rows, width"):
         "s = Sigmoid(h); y = Mul(h, s)",
         "t = Mul(h, three); y = Tanh(t)",
         "b = Add(h, shifts); y = Relu(b)",
+        "s = Shape(h); n = Gather(s, ones); d = Div(n, five); f = Cast<to=1>(d); y = Mul(h, f)",
+        "c = Sub(x, shifts); s = Div(c, gains); y = Add(s, h)",
+        "n = LayerNormalization(h, gains, shifts); r = Relu(n); y = Add(r, n)",
+        "p, q = Split<axis=1>(h); y = Mul(p, q)",
         "y = LeakyRelu<alpha=0.2>(h)",
         "p = Pow(h, three); y = Clip(p, low, high)",
         "m = MatMul(h, matrix); y = Softmax(m)",
@@ -59,6 +63,7 @@ def test_an_operator_runs_in_the_program(lines, ran):
         "f = Gather(h, zeros); y = Add(h, f)",
         "t = Transpose(h); y = MatMul(h, t)",
         "s = Shape(h); n = Gather(s, zeros); f = Cast<to=1>(n); y = Div(h, f)",
+        "s = Shape(h); n = Div(s, five); m = Gather(n, zeros); f = Cast<to=1>(m); y = Add(h, f)",
         "i = Cast<to=6>(h); y = Cast<to=1>(i)",
     ],
 )

@@ -25,4 +25,5 @@ AVX2 = CpuPath(
     panel_bytes=24 * 1024,
     dot_cycles=1.2,
     weight_cycles=0.9,
+    shared_load_cycles=0.25,
 )

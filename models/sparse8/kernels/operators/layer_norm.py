@@ -4,14 +4,14 @@ import numpy as np
 
 from sparse8.kernels.compiler.inexact_math import multiply_add, total
 from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
-from sparse8.kernels.compiler.pointers import Float32, Floats, Longs, Struct, claim, retyped
-from sparse8.kernels.compiler.vector import broadcast, load, store
+from sparse8.kernels.compiler.pointers import Float32, Floats, Struct, claim, local, retyped
+from sparse8.kernels.compiler.vector import broadcast, load, maximum, store
 from sparse8.kernels.constants import WIDE
 from sparse8.kernels.threads import THREAD_POOL
 from sparse8.spec.values import Array
 
 _SET_BY_EACH_CALL = "claimed", "rows", "x", "residual", "sums", "out"
-_ROWS_A_CLAIM = 8
+_ROWS_A_CLAIM = 4
 _SECONDS_A_VALUE = 0.25e-9
 
 
@@ -23,6 +23,8 @@ class NormJob(Struct):
     epsilon: Float32
     #: If not, the mean is taken to be 0.
     subtracts_mean: int
+    #: 0 for a ReLU after it, or else -inf.
+    least: Float32
     gains: Floats
     shifts: Floats
     x: Floats
@@ -43,49 +45,64 @@ def _add(x: Floats, residual: Floats, width: int, sums: Floats) -> None:
 
 
 @inlined
-def _moments(x: Floats, width: int, subtracts_mean: int) -> tuple[Float32, Float32]:
-    """The mean and the variance. Two passes keep a large mean from swamping the variance."""
-    whole = width & -WIDE
-    sums = squares = broadcast(np.float32(0), WIDE)
-    mean = np.float32(0)
-    if subtracts_mean:
-        for at in range(0, whole, WIDE):
-            sums = sums + load(x + at, WIDE)
-        mean = total(sums)
-        for at in range(whole, width):
-            mean += x[at]
-        mean /= np.float32(width)
+def _mean(x: Floats, width: int) -> Float32:
+    whole, sums = width & -WIDE, broadcast(np.float32(0), WIDE)
+    for at in range(0, whole, WIDE):
+        sums = sums + load(x + at, WIDE)
+    result = total(sums)
+    for at in range(whole, width):
+        result += x[at]
+    return result / np.float32(width)
 
+
+@inlined
+def _variance(x: Floats, width: int, mean: Float32) -> Float32:
+    """A pass of its own keeps a large mean from swamping it."""
+    whole, squares = width & -WIDE, broadcast(np.float32(0), WIDE)
     for at in range(0, whole, WIDE):
         centred = load(x + at, WIDE) - mean
         squares = multiply_add(centred, centred, squares)
-    variance = total(squares)
+    result = total(squares)
     for at in range(whole, width):
-        variance += (x[at] - mean) * (x[at] - mean)
-    return mean, variance / np.float32(width)
+        result += (x[at] - mean) * (x[at] - mean)
+    return result / np.float32(width)
+
+
+@inlined
+def _normalize(jobs: NormJob, x: Floats, mean: Float32, factor: Float32, out: Floats) -> None:
+    width, gains, shifts, least = jobs[0].width, jobs[0].gains, jobs[0].shifts, jobs[0].least
+    whole, floor = width & -WIDE, broadcast(least, WIDE)
+    for at in range(0, whole, WIDE):
+        unit = (load(x + at, WIDE) - mean) * factor
+        y = multiply_add(unit, load(gains + at, WIDE), load(shifts + at, WIDE))
+        store(out + at, maximum(floor, y))
+    for at in range(whole, width):
+        value = (x[at] - mean) * factor * gains[at] + shifts[at]
+        out[at] = least if value < least else value
 
 
 @Stage
 def normalize_rows(jobs: NormJob) -> int:
-    """(x - mean) / sqrt(variance + epsilon) * gains + shifts"""
-    job = jobs[0]
-    width, gains, shifts = job.width, job.gains, job.shifts
-    whole = width & -WIDE
-    counter: Longs = retyped(jobs, np.int64)
-    first = claim(counter, _ROWS_A_CLAIM)
+    """max((x - mean) / sqrt(variance + epsilon) * gains + shifts, least)"""
+    job, counter = jobs[0], retyped(jobs, np.int64)
+    means, factors = local(np.float32, _ROWS_A_CLAIM), local(np.float32, _ROWS_A_CLAIM)
+    width, first = job.width, claim(counter, _ROWS_A_CLAIM)
     while first < job.rows:
-        for row in range(first, min(first + _ROWS_A_CLAIM, job.rows)):
-            x, out = job.x + row * width, job.out + row * width
-            if job.has_residual:
-                _add(x, job.residual + row * width, width, job.sums + row * width)
-                x = job.sums + row * width
-            mean, variance = _moments(x, width, job.subtracts_mean)
-            factor = np.float32(1) / np.sqrt(variance + job.epsilon)
-            for at in range(0, whole, WIDE):
-                unit = (load(x + at, WIDE) - mean) * factor
-                store(out + at, multiply_add(unit, load(gains + at, WIDE), load(shifts + at, WIDE)))
-            for at in range(whole, width):
-                out[at] = (x[at] - mean) * factor * gains[at] + shifts[at]
+        rows, start = min(_ROWS_A_CLAIM, job.rows - first), first * width
+        x = job.x + start
+        if job.has_residual:
+            _add(x, job.residual + start, rows * width, job.sums + start)
+            x = job.sums + start
+        # Each pass takes all the rows, so that none waits for its own divisions.
+        for row in range(rows):
+            means[row] = _mean(x + row * width, width) if job.subtracts_mean else 0
+        for row in range(rows):
+            variance = _variance(x + row * width, width, means[row])
+            factors[row] = np.float32(1) / np.sqrt(variance + job.epsilon)
+        for row in range(rows):
+            _normalize(
+                jobs, x + row * width, means[row], factors[row], job.out + start + row * width
+            )
         first = claim(counter, _ROWS_A_CLAIM)
     return 0
 
@@ -113,6 +130,7 @@ class LayerNormKernel:
             width=self.width,
             epsilon=epsilon,
             subtracts_mean=subtracts_mean,
+            least=-np.inf,
             gains=gains,
             shifts=shifts,
             has_residual=has_residual,

@@ -19,6 +19,7 @@ from sparse8.kernels.operators.float_panels import SPARE_ROWS, TILE, multiply_pa
 from sparse8.kernels.operators.layer_norm import NormJob, normalize_rows
 from sparse8.kernels.packed_layer import FLIP_UINT8, PackedLayer
 from sparse8.kernels.program.instructions import Operation, Task, bytes_of, floats_of, width_of
+from sparse8.kernels.stages.activations import NONE, RELU
 from sparse8.kernels.stages.dynamic_quantization import QuantizeJob, each_row
 from sparse8.kernels.structs import LayerRecord, RowQuantization
 from sparse8.spec.values import Array
@@ -28,7 +29,7 @@ _as_layer, _as_quantization = record_at(LayerRecord), record_at(RowQuantization)
 _PRODUCT_FLOATS = (MAX_TILE + SPARE_ROWS) * TILE
 _SECONDS_A_FLOAT_WEIGHT = 25e-12
 #: They stay in the first-level cache until they are quantized.
-_SMOOTHED_ROWS = 4
+_SMOOTHED_ROWS = 8
 
 
 def quantize(template: Array, options: int, features: int) -> Operation:
@@ -141,8 +142,12 @@ def _float_linear(tasks: Task) -> int:
 
 def layer_norm(gains: Array, shifts: Array, epsilon: float, subtracts_mean: bool) -> Operation:
     """x, and perhaps a residual to add to it -> the normalized rows"""
-    helpers = (normalize_rows.address,)
-    return Operation("layer norm", _layer_norm, helpers, subtracts_mean, epsilon, (gains, shifts))
+    helpers = normalize_rows.address, subtracts_mean
+    return Operation("layer norm", _layer_norm, helpers, NONE, epsilon, (gains, shifts))
+
+
+def with_relu(norm: Operation) -> Operation:
+    return norm._replace(code=RELU)
 
 
 @Stage
@@ -150,7 +155,8 @@ def _layer_norm(tasks: Task) -> int:
     instruction, jobs = tasks[0].instruction[0], _new_norm_job()
     job, last = jobs[0], instruction.operand_count - 1
     job.claimed, job.rows, job.width = 0, tasks[0].rows, width_of(tasks, last)
-    job.epsilon, job.subtracts_mean = instruction.number, instruction.code
+    job.epsilon, job.subtracts_mean = instruction.number, instruction.helpers[1]
+    job.least = 0 if instruction.code == RELU else -np.inf
     job.gains, job.shifts, job.x = floats_of(tasks, 0), floats_of(tasks, 1), floats_of(tasks, 2)
     job.has_residual, job.residual = last > 3, floats_of(tasks, 3)
     job.sums = job.out = floats_of(tasks, last)

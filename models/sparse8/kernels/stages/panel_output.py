@@ -24,6 +24,8 @@ from sparse8.kernels.structs import LayerRecord, RowQuantization
 #: Rows that are transposed at once: few enough to stay in the first-level cache.
 _TURNED_ROWS = LANES
 _TURNED_SUMS = _TURNED_ROWS * SUMS_PITCH
+#: GELU is one long chain of operations, so it takes many registers at once to fill the CPU.
+_ACTIVATED = 2 * WIDE
 
 
 @inlined
@@ -120,9 +122,9 @@ def _plain_floats(
 
 @inlined
 def _activate_in_place(values: Floats, count: int, activation: int) -> None:
-    whole = count & -WIDE
-    for at in range(0, whole, WIDE):
-        store(values + at, activate(load(values + at, WIDE), activation))
+    whole = count & -_ACTIVATED
+    for at in range(0, whole, _ACTIVATED):
+        store(values + at, activate(load(values + at, _ACTIVATED), activation))
     for at in range(whole, count, LANES):
         store(values + at, activate(load(values + at, LANES), activation))
 

@@ -163,9 +163,8 @@ class PaddedBatches:
             name: np.empty((tokens if x.is_per_token else len(samples), *x.rest), np.float32)
             for name, x in self._outputs.items()
         }
-        with np.errstate(all="ignore"):
-            if not program.run(piece, [*results.values()], budget, watch):
-                return False
+        if not program.run(piece, [*results.values()], budget, watch):
+            return False
         for name, output in outputs.items():
             output[places if self._outputs[name].is_per_token else samples] = results[name]
         return True

@@ -4,9 +4,8 @@ import math
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from sparse8.errors import ParameterError, StateError, TensorError, shown
 from sparse8.graph import Graph, passes
 from sparse8.graph.analysis.batching import Batching
 from sparse8.graph.input_rules import InputRules
+from sparse8.kernels.planner import Usage
 from sparse8.kernels.threads import THREAD_POOL
 from sparse8.onnx_runtime import MemoryLimitError
 from sparse8.runtime.immutable import Immutable
@@ -37,10 +37,11 @@ from sparse8.spec.values import Array
 
 #: For the estimate of a call's time: what a step costs to start, and all steps over the layers.
 _SECONDS_A_STEP, _WHOLE_OVER_LAYERS = 5e-6, 1.3
+#: For second layouts, over all the layers. It lets a small network have the best for each batch.
+_SPARE_BYTES = 2**20
 
 
-@dataclass(frozen=True, slots=True)
-class NetworkPlan:
+class NetworkPlan(NamedTuple):
     """A checked call on a network."""
 
     inputs: dict[str, Array]
@@ -74,9 +75,7 @@ class Network(Immutable):
         self.rules = InputRules(self.inputs, graph)
         self._batching = Batching(graph)
         fuse_operators(graph)
-        self.layers = MappingProxyType(
-            {name: SparseLinear(it) for name, it in state.layers.items()}
-        )
+        self.layers = MappingProxyType(_pack_layers(graph, state))
         steps = lower(graph, state, self.layers, self._max_bytes)
         self._padded = _padded_batches(state, self._batching)
         self._program = self._compile(graph, state)
@@ -117,7 +116,7 @@ class Network(Immutable):
     ) -> Any:
         """From arrays by name to arrays by name. One array gives one, if there is one output."""
         results = self.execute(self.plan(inputs, outputs, dynamic))
-        if isinstance(inputs, Mapping) or len(results) > 1:
+        if len(results) > 1 or isinstance(inputs, Mapping):
             return results
         return next(iter(results.values()))
 
@@ -167,10 +166,11 @@ class Network(Immutable):
         if self.metadata.padding_mask:
             return int(np.count_nonzero(inputs[self.metadata.padding_mask]))
         # An integer is taken for a token, and floats for the first layer's features.
-        return max(
-            x.size // self._first_features if x.dtype.kind == "f" or x.itemsize == 1 else x.size
-            for x in inputs.values()
-        )
+        rows = 0
+        for x in inputs.values():
+            has_features = x.dtype.kind == "f" or x.itemsize == 1
+            rows = max(rows, x.size // self._first_features if has_features else x.size)
+        return rows
 
     def _chosen_outputs(self, outputs: Any) -> tuple[str, ...]:
         known = ", ".join(map(shown, self._output_names))
@@ -223,7 +223,8 @@ class Network(Immutable):
         if program and not self._padded and plan.independent:
             rows = len(next(iter(plan.inputs.values())))
             if outputs := run_rows(program, plan.inputs, rows, budget, watch):
-                return {name: outputs[name] for name in plan.outputs}
+                is_all = plan.outputs == self._output_names
+                return outputs if is_all else {name: outputs[name] for name in plan.outputs}
             budget.start()
 
         def run_steps(inputs: dict[str, Array]) -> dict[str, Array]:
@@ -271,6 +272,17 @@ def _check_types(graph: Graph, state: NetworkState) -> None:
                 f"{shown(name)} is {graph.dtype(name)}, but the graph takes it for "
                 f"{np.dtype(dtype)}"
             )
+
+
+def _pack_layers(graph: Graph, state: NetworkState) -> dict[str, SparseLinear]:
+    """A layer runs on sequences if its input is `[batch, tokens, features]` in every use."""
+    has_tokens = state.metadata.padding_mask is not None
+    on_samples = {use.layer for use in state.uses if graph.rank(use.input) < 3}
+    spare_bytes = _SPARE_BYTES // len(state.layers)
+    return {
+        name: SparseLinear(layer, _usage=Usage(has_tokens and name not in on_samples, spare_bytes))
+        for name, layer in state.layers.items()
+    }
 
 
 def _padded_batches(state: NetworkState, batching: Batching) -> PaddedBatches | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparse8.kernels.compiler.pointers import CACHE_LINE
 from sparse8.kernels.program import interpreter
 from sparse8.kernels.program.instructions import (
     FIXED,
@@ -57,14 +58,21 @@ class Layout:
         self._places = {source: (GIVEN, index) for index, source in enumerate(given)}
         self._spaces = {IN_TILE: _Space(), IN_PIECE: _Space()}
         self._place_buffers()
-        self.piece_row_bytes = self._spaces[IN_PIECE].row_bytes
-        self.tile_row_bytes = self._spaces[IN_TILE].row_bytes
+        self._piece_row_bytes = self._spaces[IN_PIECE].row_bytes
+        self._tile_row_bytes = self._spaces[IN_TILE].row_bytes
+        self._head_bytes = 8 * len(given) + CACHE_LINE
         self.record = ProgramRecord.new(
             phases=self._kept(np.concatenate([self._phase(steps) for steps in phases])),
             work=interpreter.work.address,
             given_count=len(given),
-            tile_row_bytes=self.tile_row_bytes,
+            tile_row_bytes=self._tile_row_bytes,
         )
+
+    def memory_bytes(self, tokens: int, threads: int, scratch_bytes: int) -> int:
+        """What the interpreter needs for a piece."""
+        tile_rows, piece_rows = interpreter.allotted_rows(tokens)
+        for_threads = threads * (tile_rows * self._tile_row_bytes + scratch_bytes)
+        return self._head_bytes + for_threads + piece_rows * self._piece_row_bytes
 
     def _place_buffers(self) -> None:
         """Threads are at different steps of a phase, so the piece's buffers last until its end."""

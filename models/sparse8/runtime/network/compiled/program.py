@@ -1,7 +1,7 @@
 """A compiled graph, and its call on one piece of a batch."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,8 +52,8 @@ class Program:
         self._give, self._run_phases = interpreter.give.call, interpreter.run_phases.call
 
         operations = [step.operation for step in self._steps]
-        self._scratch_sizes = [each.scratch_bytes for each in operations if each.scratch_bytes]
-        self._row_scratch_bytes = self._scratch_bytes(1)
+        sizes = [each.scratch_bytes for each in operations if each.scratch_bytes]
+        self._scratch_bytes = lru_cache(maxsize=512)(partial(_scratch_bytes, sizes))
         self._formula_row_bytes = sum(8 * formula.width for formula in self._formulas)
         self._seconds_a_pair = sum(each.seconds_a_pair for each in operations)
         self.seconds_a_token, self._seconds_a_sample = (
@@ -69,47 +69,31 @@ class Program:
     def _step_by_step(self) -> Layout:
         return Layout([[step] for step in self._steps], self._given)
 
-    def _scratch_bytes(self, longest: int) -> int:
-        most = max((size(longest) for size in self._scratch_sizes), default=0)
-        return most + -most % CACHE_LINE
-
-    def seconds(self, samples: int, tokens: int, pairs: int) -> float:
-        """Roughly, on one thread. `pairs` is the sum of the squares of the samples' lengths."""
-        by_row = samples * self._seconds_a_sample + tokens * self.seconds_a_token
-        return by_row + pairs * self._seconds_a_pair
-
     def run(
         self, piece: Piece, outputs: list[Array], budget: CallBudget, watch: Stopwatch | None
     ) -> bool:
         """Fills `outputs`, which have packed rows. False if an id or a value was out of range."""
         layout = self._step_by_step if watch else self._layout
         _, tokens, lengths, starts, _, longest = piece
-        seconds = self.seconds(len(lengths), tokens, tokens * longest // 2)
+        samples = len(lengths)
+        seconds = samples * self._seconds_a_sample + tokens * self.seconds_a_token
+        seconds += tokens * longest / 2 * self._seconds_a_pair
         threads = THREAD_POOL.threads_for(seconds)
-        scratch = self._row_scratch_bytes if longest == 1 else self._scratch_bytes(longest)
-        tile_rows, piece_rows = interpreter.allotted_rows(tokens)
-        nbytes = threads * (tile_rows * layout.tile_row_bytes + scratch)
-        nbytes += piece_rows * layout.piece_row_bytes + 8 * len(self._given) + 2 * CACHE_LINE
+        scratch = self._scratch_bytes(longest)
+        nbytes = layout.memory_bytes(tokens, threads, scratch)
         if budget.is_limited:
             budget.require(nbytes + 2 * tokens * self._formula_row_bytes)
 
+        found: dict[Formula, Array] = {}
         try:
-            given = self._evaluate(piece) + outputs
+            for formula in self._formulas:
+                found[formula] = formula.function(piece, *map(found.get, formula.operands))
         except IndexError:
             return False
         memory = np.empty(nbytes, np.uint8)
-        for index, array in enumerate(given):
+        for index, array in enumerate((*map(found.get, self._inputs), *outputs)):
             self._give(memory, index, array)
-        arguments = (
-            memory,
-            scratch,
-            starts,
-            len(lengths),
-            tokens,
-            longest,
-            THREAD_POOL.mailbox,
-            threads,
-        )
+        arguments = memory, scratch, starts, samples, tokens, longest, THREAD_POOL.mailbox, threads
         if not (watch or (budget.may_stop and seconds > _UNINTERRUPTED_SECONDS)):
             return not self._run_phases(layout.record, 0, len(layout.phases), *arguments)
 
@@ -124,11 +108,10 @@ class Program:
                 watch.lap(step.writes, step.operation.kind, step.name)
         return True
 
-    def _evaluate(self, piece: Piece) -> list[Array]:
-        found: dict[Formula, Array] = {}
-        for formula in self._formulas:
-            found[formula] = formula.function(piece, *[found[x] for x in formula.operands])
-        return [found[formula] for formula in self._inputs]
+
+def _scratch_bytes(sizes: list[Callable[[int], int]], longest: int) -> int:
+    most = max((size(longest) for size in sizes), default=0)
+    return most + -most % CACHE_LINE
 
 
 def _needed(wanted: list[Formula], formulas: list[Formula]) -> list[Formula]:

@@ -120,8 +120,6 @@ class View:
 
     @staticmethod
     def of_array(array: Array, shape: Sequence[int | Axis] | None = None) -> "View":
-        if array.dtype == object and not any(each is LENGTH for each in array.flat):
-            array = array.astype(np.int64)
         return View.of(Constant(array.ravel()), array.shape if shape is None else shape)
 
     @property
@@ -139,12 +137,19 @@ class View:
         """Of a constant."""
         if not isinstance(self.source, Constant):
             raise UnsupportedError
-        return np.asarray(self.source.values[self.columns], self.source.values.dtype)
+        values = np.asarray(self.source.values[self.columns], self.source.values.dtype)
+        is_plain = values.dtype == object and not any(each is LENGTH for each in values.flat)
+        return values.astype(np.int64) if is_plain else values
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether it is a constant that holds `LENGTH`."""
+        return isinstance(self.source, Constant) and self.values.dtype == object
 
     @property
     def uniform(self) -> Any:
         """The number that all of its elements are, or None."""
-        if not isinstance(self.source, Constant) or self.source.values.dtype == object:
+        if not isinstance(self.source, Constant) or self.is_symbolic:
             return None
         values = self.values.ravel()
         return values[0] if values.size and (values == values[0]).all() else None

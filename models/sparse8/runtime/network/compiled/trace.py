@@ -130,7 +130,8 @@ class Trace:
         formulas = [self.as_formula(view, rows) for view in views]
 
         def compute(_: Any, *operands: Array) -> Array:
-            return np.asarray(function(*operands), dtype)
+            with np.errstate(all="ignore"):
+                return np.asarray(function(*operands), dtype)
 
         return View.of(self.formula(rows, width_of(shape), compute, *formulas), shape)
 

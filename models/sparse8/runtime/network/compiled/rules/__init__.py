@@ -1,4 +1,4 @@
-"""The table of rules. Each maps a node's views to that of its output, or raises.
+"""The table of rules. Each maps a node's views to that of its first output, or raises.
 
 views        operators that move values, and shape arithmetic
 arithmetic   elementwise operators, in NumPy or in a kernel
@@ -7,7 +7,7 @@ layers       int8 and float layers, and layer norm
 attention    attention, and its narrowing to the first token
 """
 
-from sparse8.graph import FusedNode, Node
+from sparse8.graph import Node
 from sparse8.runtime.network.compiled.rules import arithmetic, attention, layers, reductions, views
 from sparse8.runtime.network.compiled.tensors import require
 from sparse8.runtime.network.compiled.trace import Trace
@@ -19,6 +19,5 @@ _OLDEST_OPSET = 11
 
 def apply_rule(trace: Trace, node: Node) -> None:
     require(trace.graph.opset >= _OLDEST_OPSET)
-    require(len(node.writes) == 1 or isinstance(node, FusedNode))
     trace.name = node.writes[0]
     trace[node.writes[0]] = _RULES[node.operator](trace, node)

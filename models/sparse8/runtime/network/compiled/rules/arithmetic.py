@@ -1,13 +1,14 @@
 """Elementwise operators. A kernel does those on activations, and NumPy those on ids and masks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sparse8.graph import FusedNode, Node
-from sparse8.kernels.program import rowwise
+from sparse8.kernels.program import layers, rowwise
 from sparse8.runtime.network.compiled.tensors import (
     Axis,
     Buffer,
@@ -19,7 +20,7 @@ from sparse8.runtime.network.compiled.tensors import (
     width_of,
 )
 from sparse8.runtime.network.compiled.trace import Trace
-from sparse8.spec.activations import NONE
+from sparse8.spec.activations import NONE, RELU
 from sparse8.spec.values import Array
 
 
@@ -52,6 +53,7 @@ _IN_KERNELS = "Add", "Sub", "Mul", "Div", "Max", "Min", "Sqrt", "Sigmoid", "Tanh
 #: The second operand with which each gives its first.
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "And": True}
 _COMMUTATIVE = "Add", "Mul", "And"
+_ON_SHAPES = "Add", "Mul", "Equal"
 
 
 def number(value: float) -> View:
@@ -71,10 +73,12 @@ def combine(trace: Trace, operator: str, *views: View, dtype: str = "float32") -
         for x, other in (views, views[::-1]) if operator in _COMMUTATIVE else (views,):
             if other.uniform == _NEUTRAL[operator]:
                 return x.expanded(broadcast(x.shape, other.shape))
-    has_buffer = any(isinstance(view.source, Buffer) for view in views)
-    if has_buffer or operator not in _IN_NUMPY:
-        require(operator in _IN_KERNELS and dtype == "float32")
+    has_kernel = operator in _IN_KERNELS and dtype == "float32"
+    on_activations = any(isinstance(view.source, Buffer) for view in views)
+    on_features = not trace.has_sequences and any(x.source.rows == Rows.TOKEN for x in views)
+    if has_kernel and (on_activations or on_features or operator not in _IN_NUMPY):
         return in_kernel(trace, operator, *views)
+    require(operator in _ON_SHAPES or not any(view.is_symbolic for view in views))
     return trace.evaluate(_IN_NUMPY[operator], views, np.dtype(dtype))
 
 
@@ -147,6 +151,12 @@ def _bias_and_activation(trace: Trace, node: Node) -> View:
     x = trace[fusion.x]
     if fusion.bias is not None:
         x = in_kernel(trace, "Add", x, View.of_array(fusion.bias))
+    step = trace.producers.get(x.source)
+    if fusion.activation == RELU and step and step.operation.kind == "layer norm":
+        fused = trace.emit(
+            layers.with_relu(step.operation), step.reads, x.source.rows, x.source.width
+        )
+        return replace(x, source=fused)
     return x if fusion.activation == NONE else in_kernel(trace, fusion.activation, x)
 
 

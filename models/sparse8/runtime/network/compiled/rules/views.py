@@ -130,6 +130,22 @@ def _slice(trace: Trace, node: Node) -> View:
     return View(x.source, tuple(shape), x.columns[tuple(cuts)])
 
 
+def _split(trace: Trace, node: Node) -> View:
+    (name, sizes), axis = node.operands(2), node.attribute("axis", 0)
+    x, count = trace[name], len(node.outputs)
+    size = x.shape[axis]
+    require(isinstance(size, int) and node.writes == node.outputs)
+    lengths = trace.constant(sizes).tolist() if sizes else node.attribute("split", ())
+    lengths = lengths or [x.columns.shape[axis] // count] * count
+    require(sum(lengths) == size and min(lengths) > 0)
+    parts = np.split(x.columns, np.cumsum(lengths[:-1], dtype=int), axis)
+    for output, part in zip(node.writes, parts, strict=True):
+        shape = list(x.shape)
+        shape[axis] = part.shape[axis]
+        trace[output] = View(x.source, tuple(shape), part)
+    return trace[node.writes[0]]
+
+
 def _gather(trace: Trace, node: Node) -> View:
     (name, _), index, axis = node.inputs, trace[node.inputs[1]], node.attribute("axis", 0)
     if name in trace.graph.constants.arrays and isinstance(index.source, Formula):
@@ -205,6 +221,7 @@ RULES: dict[str, Callable[[Trace, Node], View]] = {
     "Reshape": _reshape,
     "Shape": _shape,
     "Slice": _slice,
+    "Split": _split,
     "Squeeze": _squeeze,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
