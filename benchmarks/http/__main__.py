@@ -17,8 +17,10 @@ def main():
     options = parser.parse_args()
 
     cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2 or not (shutil.which("wrk") and shutil.which("h2load")):
-        raise SystemExit("this needs two cores, wrk and h2load (apt install wrk nghttp2-client)")
+    if len(cores) < 2 or not all(map(shutil.which, ["wrk", "h2load", "micromamba"])):
+        raise SystemExit(
+            "this needs two cores, micromamba, wrk and h2load (apt install wrk nghttp2-client)"
+        )
     # Servers share the last core, and take turns on it; the load comes from the first.
     on_server_core = ["taskset", "--cpu-list", str(cores[-1])]
     os.sched_setaffinity(0, cores[:1])

@@ -1,5 +1,6 @@
-"""One request, sent over and over: flat out by wrk or h2load, or at a fixed rate from here."""
+"""Requests, sent over and over: flat out by wrk or h2load, or at a fixed rate from here."""
 
+import base64
 import http.client
 import json
 import re
@@ -7,6 +8,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from itertools import cycle
 from urllib.parse import urlsplit
 
 import grpc
@@ -44,6 +46,8 @@ class Load:
 
 
 class HttpLoad(Load):
+    WRK_SCRIPT = 'wrk.method = "POST"\nwrk.body = io.open("body", "rb"):read("*a")\n'
+
     def __init__(self, url, body, headers):
         self.url, self.body, self.headers = url, body, headers
 
@@ -65,7 +69,7 @@ class HttpLoad(Load):
         url = urlsplit(self.url)
 
         def send():
-            connection.request("POST", url.path, self.body, self.headers)
+            connection.request("POST", url.path, self._next_body(), self.headers)
             response = connection.getresponse()
             body = response.read()
             if response.status != 200:
@@ -82,10 +86,12 @@ class HttpLoad(Load):
             return np.frombuffer(body[int(length) :], np.uint8)
         return np.array(json.loads(body)["outputs"][0]["data"])
 
+    def _next_body(self):
+        return self.body
+
     def rate(self, scratch, seconds, connections):
         (scratch / "body").write_bytes(self.body)
-        script = 'wrk.method = "POST"\nwrk.body = io.open("body", "rb"):read("*a")\n'
-        (scratch / "post.lua").write_text(script)
+        (scratch / "post.lua").write_text(self.WRK_SCRIPT)
         headers = [f"--header={name}: {value}" for name, value in self.headers.items()]
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "-T60", "-spost.lua", *headers]
         printed = subprocess.check_output([*command, self.url], cwd=scratch, text=True)
@@ -93,6 +99,50 @@ class HttpLoad(Load):
             raise SystemExit(f"some requests failed:\n{printed}")
         _wait_for_leftovers(self)
         return float(re.search(r"Requests/sec:\s*(\S+)", printed)[1])
+
+
+class EmbeddingsLoad(HttpLoad):
+    """One text in each request to OpenAI's route, which asks for base64 as OpenAI's client does.
+
+    All connections draw from one rotation, so a server gains nothing by putting short texts first.
+    """
+
+    WRK_SCRIPT = """
+        local bodies, sent = {}, 0
+        for line in io.lines("body") do table.insert(bodies, line) end
+        function request()
+            sent = sent + 1
+            return wrk.format("POST", nil, nil, bodies[sent % #bodies + 1])
+        end
+    """
+
+    def __init__(self, server, model, texts):
+        fields = {"model": model, "encoding_format": "base64"}
+        bodies = [_compact(fields | {"input": text}) for text in texts]
+        headers = {"Content-Type": "application/json"}
+        super().__init__(f"{server.url}/v1/embeddings", b"\n".join(bodies), headers)
+        self._bodies, self._rotation = bodies, cycle(bodies)
+
+    def _next_body(self):
+        return next(self._rotation)
+
+    def embeddings(self):
+        """Each text's answer. They are sent at once, so the server batches them as under load."""
+
+        def embed(body):
+            answer = client.post(self.url, content=body).raise_for_status()
+            return self.decode((None, answer.content))
+
+        with (
+            httpx.Client(headers=self.headers, timeout=60) as client,
+            ThreadPoolExecutor(len(self._bodies)) as pool,
+        ):
+            return np.stack(list(pool.map(embed, self._bodies)))
+
+    @staticmethod
+    def decode(answer):
+        (item,) = json.loads(answer[1])["data"]
+        return np.frombuffer(base64.b64decode(item["embedding"]), np.float32)
 
 
 class GrpcLoad(Load):
@@ -137,6 +187,11 @@ class GrpcLoad(Load):
     def _successes(self):
         (statistics,) = httpx.get(self.statistics).json()["model_stats"]
         return statistics["inference_stats"]["success"]["count"]
+
+
+def milliseconds(latencies):
+    """The median and the 99th percentile."""
+    return " / ".join(f"{1000 * each:.2f}" for each in np.percentile(latencies, [50, 99]))
 
 
 def _wait_for_leftovers(load):

@@ -65,7 +65,8 @@ def environment(name, packages):
     if not stamp.exists() or stamp.read_text().split() != packages:
         print(f"Installing {name} in {folder.name}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
+        install = [folder / "bin/pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*install, *packages], check=True)
         stamp.write_text("\n".join(packages))
     return folder.resolve()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.http import peers, triton
 from benchmarks.http.layers import PARAMETERS, random_state
-from benchmarks.http.loads import GrpcLoad, HttpLoad, Load
+from benchmarks.http.loads import GrpcLoad, HttpLoad, Load, milliseconds
 from sparse8 import formats
 from tests import reference
 from tests.servers import running_server
@@ -109,11 +109,8 @@ def _rates(matches, rates):
 
 
 def _latencies(matches, waits):
-    def milliseconds(load):
-        return " / ".join(f"{1000 * each:.2f}" for each in np.percentile(waits[load], [50, 99]))
-
     return [
-        [f"{match.request}, {match.fixed_rate}/s", server, milliseconds(load)]
+        [f"{match.request}, {match.fixed_rate}/s", server, milliseconds(waits[load])]
         for match in matches
         if match.fixed_rate
         for server, load in (("sparse8", match.ours), ("Triton", match.theirs))
