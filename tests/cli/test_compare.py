@@ -71,3 +71,18 @@ def test_refusals(cli, tmp_path, line, message):
     result = cli(f"compare {line}")
     assert result.status != 0
     assert message in result.err.splitlines()[-1]
+
+
+def test_a_chain_keeps_its_measure_and_a_fixed_batch_loses_no_sample(cli):
+    cli("compress mlp.onnx --task classify -o plain.safetensors")
+    line = "--calibration x.npy --json"
+    assert (
+        cli(f"compare pruned.safetensors plain.safetensors {line}").json["measure"] == "same_label"
+    )
+    onnx.save(fixed := encoder(), "free.onnx")
+    for each in *fixed.graph.input, *fixed.graph.output:
+        each.type.tensor_type.shape.dim[0].dim_value = 8
+    onnx.save(fixed, "fixed.onnx")
+    np.savez("ids.npz", **tokens(21))
+    report = cli("compare free.onnx fixed.onnx --calibration ids.npz --json").json
+    assert (report["samples"], report["agreement"]) == (21, 1)

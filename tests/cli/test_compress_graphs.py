@@ -124,7 +124,9 @@ def test_a_poor_result_is_called_poor(cli):
 
 
 def test_a_slow_result_is_called_slow_and_gets_no_advice_to_prune_more(cli, monkeypatch):
-    monkeypatch.setattr("sparse8.runtime.comparison.medians", lambda *_: [0.02, 0.03, 0.01])
+    monkeypatch.setattr(
+        "sparse8.compression.evaluate.baselines.medians", lambda *_: [0.02, 0.03, 0.01]
+    )
     result = cli("compress mlp.onnx --sparsity 0.1 --calibration x.npy -o small.safetensors")
     assert "0.50x ONNX Runtime's int8 at 1x32" in result.out
     assert "--" not in result.out + result.err
@@ -169,7 +171,9 @@ def test_a_missed_floor_exits_1_and_writes_nothing(cli, earlier):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_it_judges_writes_nothing(cli, earlier, monkeypatch, stop):
-    monkeypatch.setattr("sparse8.runtime.comparison.medians", lambda *_: signal.raise_signal(stop))
+    monkeypatch.setattr(
+        "sparse8.compression.evaluate.baselines.medians", lambda *_: signal.raise_signal(stop)
+    )
     assert cli(earlier).status == 130
 
 

@@ -32,7 +32,7 @@ def test_a_multi_label_classifier_is_judged_by_its_whole_set():
     ours, reference = [[5, 0.1, -2], [5, 1.0, -2]], [[5, -0.1, -2], [4, 2.0, -1]]
     assert of("classify", ours, reference).agreement == 1
     assert of("multi-label", ours, reference).agreement == 0.5
-    assert of("multi-label", [[0.6, 0.4]], [[0.6, 0.6]], probabilities={"y"}).agreement == 0
+    assert of("multi-label", [[0.6, 0.4]], [[0.6, 0.6]]).agreement == 0
 
 
 @pytest.mark.parametrize("outside", [0, None])
@@ -80,8 +80,9 @@ def test_a_rerankers_queries_are_set_against_many_documents_and_never_fitted_on(
     pairs = [(f"query {at % 50}", f"document {at}") for at in range(300)]
     ranked, each, rest = texts.rankings(pairs, 0.2)
     queries = {query for query, _ in ranked}
-    assert (each, len(queries), len(set(ranked)), len(rest)) == (100, 10, 1000, 240)
+    assert (each, len(queries), len(set(ranked)), len(rest)) == (100, 10, 1000, 160)
     assert queries.isdisjoint(query for query, _ in rest)
+    assert {document for _, document in ranked}.isdisjoint(document for _, document in rest)
     assert {pair for pair in pairs if pair[0] in queries} <= set(ranked)
 
 
@@ -122,6 +123,22 @@ def test_the_graph_or_the_user_names_the_task(name, last, stated, expected):
     text = f"m (float[n, 32] x) => (float[n, 6] {name}) {{ a = MatMul(x, w) {name} = {last}(a) }}"
     pipeline = pipeline_of(model_of(text, w=matrix(32, 6)), {"x": features(200)}, 0, task=stated)
     assert pipeline.run().agreement.measure == expected
+
+
+@pytest.mark.parametrize("stated", [None, "classify"])
+def test_one_probability_for_each_sample_is_cut_at_a_half(stated):
+    text = """m (float[n, 32] x) => (float[n] y) {
+        a = MatMul(x, w) b = Sigmoid(a) y = Squeeze(b, last)
+    }"""
+    model, rows = model_of(text, w=matrix(32, 1), last=[1]), {"x": normal(1000, 32)}
+    assert 0.6 < pipeline_of(model, rows, 0.75, task=stated).run().agreement.agreement < 0.95
+
+
+def test_a_large_offset_does_not_let_a_search_ruin_a_regressor():
+    text = "m (float[n, 32] x) => (float[n, 16] y) { a = MatMul(x, w) y = Add(a, offset) }"
+    model = model_of(text, w=matrix(32, 16), offset=np.full(16, 1000.0))
+    found = pipeline_of(model, {"x": normal(1000, 32)}, min_agreement=0.97).run().agreement
+    assert found.details["centred_error"] <= 0.09
 
 
 def test_a_classifier_holds_out_what_the_fit_does_not_need():

@@ -369,3 +369,31 @@ def test_outliers_after_a_layer_norm_are_smoothed_once_for_the_layers_that_read_
     smoothed, plain = compressed(model, rows), compressed(model, None)
     assert [node.op_type for node in smoothed.state.model.graph.node].count("Sub") == 1
     assert fresh_error(model, smoothed, rows) < 0.7 * fresh_error(model, plain, rows)
+
+
+def test_with_no_samples_features_of_very_different_sizes_keep_their_layer_in_float():
+    sizes = np.logspace(-1, 4, 32, dtype=np.float32)
+    model = mlp(first=matrix(32, 96) / sizes[:, None])
+    result = compressed(model, None)
+    assert result.precision.float_layers == ("first",)
+    assert fresh_error(model, result, {"x": ROWS["x"] * sizes}) < 0.03
+
+
+def test_with_no_samples_a_fixed_batch_is_judged_on_many():
+    assert pipeline_of(encoder(), None).split.held_out.sample_count == 256
+    model = encoder()
+    for each in *model.graph.input, *model.graph.output:
+        each.type.tensor_type.shape.dim[0].dim_value = 3
+    assert compressed(model, None).agreement.uncertainty < 0.1
+
+
+def test_excluded_layers_count_in_the_sparsity_that_is_reported():
+    result = compressed(mlp(), ROWS, 0.8, exclude=["second"])
+    assert result.sparsity == pytest.approx(0.8 * (32 * 96 + 64 * 20) / (128 * 80 + 256), abs=0.01)
+
+
+def test_an_exporters_stack_traces_are_not_stored():
+    model = encoder()
+    for node in model.graph.node:
+        node.doc_string = "/home/someone/model.py"
+    assert b"/home" not in compressed(model, None).state.model.SerializeToString()

@@ -42,6 +42,8 @@ _DISTILLATION_CHECK_ROWS = 6144
 _TRIALS, _QUICK_TRIALS, _QUICK_WEIGHTS = 5, 8, 2_000_000
 #: Pruning that leaves more than this share of the layers' time is not worth any accuracy.
 _WORTHWHILE = 0.97
+#: An output's error against its own variation may be this many times that against its norm.
+_CENTRED_ERROR_ALLOWANCE = 3
 
 
 class AgreementError(Sparse8Error):
@@ -58,10 +60,12 @@ class Result:
     precision: Precision
     choices: Mapping[str, Choice]
     fitted: Fitted
-    #: The share of the weights of `Pipeline.counted` that are gone, as blocks or as neurons.
+    #: The share of the large layers' weights that are gone, as blocks or as neurons.
     sparsity: float
     judge: Callable[[ModelState], Agreement] = field(repr=False)
     distilled: Distilled | None = None
+    #: The highest sparsity that was asked of it.
+    target: float = 0
 
     @cached_property
     def agreement(self) -> Agreement:
@@ -144,7 +148,7 @@ class Pipeline:
             fitted = self._pruner.fit(choices, f"Pruning to {max(sparsity):.0%}")
         else:
             fitted = pruner.by_magnitude(self._layers, choices)
-        return self._quantized(choices, fitted)
+        return replace(self._quantized(choices, fitted), target=max(sparsity))
 
     def distilled(self, result: Result, minutes: float) -> Result:
         given, start = self._calibration, time.monotonic()
@@ -165,7 +169,9 @@ class Pipeline:
         trained = replace(trained, distilled=outcome)
         # Training lowers the error, but a count of labels may still move the other way by chance.
         is_lost = self.options.searches and self._loss(trained) > max(1, self._loss(result))
-        return result if is_lost else trained
+        return (
+            replace(result, distilled=replace(outcome, best=outcome.before)) if is_lost else trained
+        )
 
     def runner(self, state: ModelState) -> Runner:
         return runner_of(build(state), self.model.graph.outputs[0])
@@ -219,7 +225,7 @@ class Pipeline:
             first_scale=(max_error or 2 * (1 - (self.options.min_agreement or 0))) ** -2,
             most_trials=_QUICK_TRIALS if is_quick else _TRIALS,
         )
-        gains = allocation(best.sparsity).seconds < _WORTHWHILE * allocation(0).seconds
+        gains = allocation(best.target).seconds < _WORTHWHILE * allocation(0).seconds
         return best if gains or max_error else unpruned
 
     def _loss(self, result: Result) -> float:
@@ -229,7 +235,8 @@ class Pipeline:
             losses.append(found.error / options.max_error)
         if options.min_agreement is not None:
             lost = 1 - found.agreement + found.standard_error
-            losses.append(lost / (1 - options.min_agreement))
+            hidden = found.details.get("centred_error", 0) / _CENTRED_ERROR_ALLOWANCE
+            losses.append(max(lost, hidden) / (1 - options.min_agreement))
         return max(losses)
 
     @property
@@ -272,10 +279,12 @@ class Pipeline:
         return Result(state, layers, precision, choices, fitted, self._removed(layers), self._judge)
 
     def _removed(self, layers: Mapping[str, Quantized]) -> float:
-        names = [name for name in self.counted if name in layers] or list(layers)
-        states = [layers[name].state for name in names]
-        kept = sum(x.out_features * x.in_features * (1 - x.sparsity) for x in states)
-        return max(0, 1 - kept / sum(self._layers[name].weight.size for name in names))
+        """Of the counted layers, and of those that were kept from pruning."""
+        spared = self._layers.keys() - self._candidates
+        sizes = {n: x.weight.size for n, x in self._layers.items() if n in {*self.counted, *spared}}
+        states = {name: layers[name].state for name in sizes if name in layers}
+        kept = {n: x.out_features * x.in_features * (1 - x.sparsity) for n, x in states.items()}
+        return max(0, 1 - sum((sizes | kept).values()) / sum(sizes.values()))
 
     def _unpruned_above_the_floor(self) -> Result:
         """Plain int8 if that is close enough. Else the layers that lose most stay in float."""
@@ -296,6 +305,8 @@ class Pipeline:
     def _meets_the_floor(self, result: Result) -> bool:
         if (floor := self.options.floor) is None:
             return True
+        if result.is_pruned and result.agreement.uncertainty >= 1:
+            return False  # nothing was measured, as when a tagger marks no token
         # Inputs that are not the user's can only show that a result is clearly below it.
         benefit = 0 if self.samples else result.agreement.uncertainty
         return result.agreement.agreement + benefit >= floor
@@ -303,12 +314,16 @@ class Pipeline:
     def _below_the_floor(self, result: Result) -> AgreementError:
         if result.is_pruned:
             advice = f"Leave out {option('sparsity')}, to find the most that this model can lose"
+        elif self.options.static:
+            advice = (
+                f"Leave out {option('static')}, as one fixed scale for each layer is too coarse"
+            )
         elif self._needs_chain:
             advice = "8 bits are too few for a plain chain; only a network can keep layers in float"
         else:
             advice = "8 bits are too few for this model"
         if not self.options.sparsity:
-            advice += f". To take the result as it is, give {option('sparsity', '0')}"
+            advice += f". To take the result as it is, give {option('sparsity')} 0"
         return AgreementError(
             f"the agreement is below the floor of {self.options.floor:g}: "
             f"{sentence(result.agreement)}. {advice}"
@@ -325,7 +340,7 @@ class Pipeline:
                 f"{option('sparsity')} is given {len(options.sparsity)} times for {count} "
                 f"layer{'s' * (count > 1)}; give it once, or once for each layer"
             )
-        if self._prunes and options.sparsity and not self._unshared:
+        if self._prunes and not self._unshared:
             raise ParameterError(
                 "every layer is excluded or runs more than once; none can be pruned"
             )

@@ -16,6 +16,7 @@ from sparse8.spec.metadata import Metadata
 
 Report = dict[str, Any]
 
+_ROUGH = 0.15
 _SWEPT = 0, 0.3, 0.5, 0.7, 0.8, 0.9
 
 
@@ -30,6 +31,8 @@ def accuracy_of(pipeline: Pipeline, result: Result) -> Report:
     split, options = pipeline.split, pipeline.options
     if options.floor is None and result.agreement.agreement < DEFAULT_FLOOR:
         warn(f"the result is poor: {sentence(result.agreement)}. {_advice(pipeline, result)}")
+    if pipeline.samples and result.agreement.uncertainty > _ROUGH:
+        warn("the samples are too few to measure the agreement well; check the result on more")
     distilled = result.distilled
     return {
         **agreement_fields(result.agreement),

@@ -71,12 +71,17 @@ def export(module: nn.Module, example: Any, path: str | PathLike[str]) -> None:
         if all(_gives_the_same(state, module, call, tensors) for tensors in trials):
             if free != wanted:
                 warn(f"the file takes only the example's {' and '.join(_AXES[count:])} size")
-            metadata = Metadata.parse(getattr(module, METADATA_ATTRIBUTE, {}))
-            return formats.write_file(state.replace(metadata=metadata), path)
+            return formats.write_file(state.replace(metadata=_metadata(module)), path)
     raise FormatError(
         "the module's trace gives other answers than the module does, as happens when its code "
         "branches on its inputs' values, or leaves PyTorch's operators"
     )
+
+
+def _metadata(module: nn.Module) -> Metadata:
+    """That of the one part that `compress` made, which the module may wrap."""
+    found = [fields for x in module.modules() if (fields := vars(x).get(METADATA_ATTRIBUTE))]
+    return Metadata.parse(found[0] if len(found) == 1 else {})
 
 
 def _input_qparams(

@@ -26,18 +26,22 @@ class Opener:
         """A Hugging Face model is read as the other side was made, unless the flags say."""
         if sources.is_hugging_face(Path(first)):
             other = self._open(second)
-            return self._like(other)._open(first), other
+            return self._like(other, first)._open(first), other
         reference = self._open(first)
-        return reference, self._like(reference)._open(second)
+        return reference, self._like(reference, second)._open(second)
 
-    def _like(self, model: Interface) -> "Opener":
+    def _like(self, model: Interface, source: str) -> "Opener":
         if not (text := model.metadata.text) or not model.metadata.card:
             return self
         prompts = self.hub.prompt or [f"{name}={prompt}" for name, prompt in text.prompts.items()]
         options = model.metadata.card.get("options")
         was_cut = isinstance(options, dict) and "max_tokens" in options
         max_tokens = self.hub.max_tokens or (text.max_tokens if was_cut else None)
-        return replace(self, hub=replace(self.hub, max_tokens=max_tokens, prompt=prompts))
+        card = model.metadata.card
+        revision = self.hub.revision or (
+            card.get("revision") if card.get("source") == source else None
+        )
+        return replace(self, hub=HubOptions(revision and str(revision), max_tokens, prompts))
 
     def _open(self, name: str) -> Interface:
         path = Path(name)

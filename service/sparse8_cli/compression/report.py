@@ -46,7 +46,9 @@ def _notes(report: Report) -> list[str]:
     if floats := report["float_layers"]:
         notes.append(f"Left in float, as 8 bits would lose too much: {_named(floats)}.")
     if report["searched"] and not report["pruned"]:
-        notes.append("No pruning that gains speed was shown to keep the target on these samples.")
+        notes.append(
+            "No pruning that gains speed was shown to keep the target. More samples may show it."
+        )
     if recovery := report["recovery"]:
         notes.append(
             f"Recovery {'was stopped after' if recovery['interrupted'] else 'took'} "

@@ -90,7 +90,7 @@ class Dataset:
         return batch
 
     def batches(self, places: Array, rows_a_number: float) -> "Batches":
-        """Of about equal rows, in a random order. A batch of a fixed size is full, or left out."""
+        """Of about equal rows, in a random order. Repeats fill a batch of a fixed size."""
         random, picks = np.random.default_rng(0), []
         step = _POOL * (self.batch_size or 1)
         for start in range(0, len(places), step):
@@ -109,10 +109,10 @@ class Dataset:
 
     def _cut(self, pool: Array, rows_a_number: float) -> Iterator[list[int]]:
         pool = pool[np.argsort(-self.sizes[pool], kind="stable")]
-        while len(pool) >= (self.batch_size or 1):
+        while len(pool):
             fitting = _BATCH_ROWS / (rows_a_number * self.sizes[pool[0]])
             count = self.batch_size or int(np.clip(fitting, 1, _BATCH_SAMPLES))
-            yield pool[:count].tolist()
+            yield (np.resize(pool, count) if self.batch_size else pool[:count]).tolist()
             pool = pool[count:]
 
     def _stacked(self, samples: Sequence[Arrays], spec: TensorSpec) -> Array:
@@ -135,7 +135,7 @@ class Batches(Sequence[Batch]):
 
     @property
     def sample_count(self) -> int:
-        return sum(map(len, self._picks))
+        return sum(len(set(pick)) for pick in self._picks)
 
     def __len__(self) -> int:
         return len(self._picks)

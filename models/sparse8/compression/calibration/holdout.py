@@ -14,6 +14,8 @@ FEWEST_SAMPLES = 16
 #: A fifth is held out. More is, up to half, where the fit has no use for it.
 LEAST_SHARE, MOST_SHARE = 0.2, 0.5
 _RUNS = 200
+#: Two samples of this many rows are enough.
+_LONG_SAMPLE_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,10 @@ def require_samples(count: int, needed: int = FEWEST_SAMPLES) -> None:
 def split(dataset: Dataset, rows_a_number: float, fit_rows: float, most_held_out: int) -> Split:
     """`fit_rows` is how many rows the fit can use."""
     count, batch_size = len(dataset), dataset.batch_size or 1
-    require_samples(count, max(FEWEST_SAMPLES, 2 * batch_size) if dataset.has_batch_axis else 2)
-    spare = count - fit_rows / (rows_a_number * dataset.sizes.mean())
+    rows_a_sample = rows_a_number * dataset.sizes.mean()
+    are_long = rows_a_sample >= _LONG_SAMPLE_ROWS or not dataset.has_batch_axis
+    require_samples(count, max(2 if are_long else FEWEST_SAMPLES, 2 * batch_size))
+    spare = count - fit_rows / rows_a_sample
     wanted = np.clip(spare, LEAST_SHARE * count, MOST_SHARE * count)
     held = max(batch_size, min(math.floor(wanted), most_held_out))
     order = _shuffled(dataset)

@@ -61,9 +61,12 @@ def rankings(pairs: Sequence[Text], share: float) -> tuple[list[Text], int, list
     count = max(1, min(int(share * len(own)), affordable, _MOST_QUERIES))
     queries = list(own)[:count]
     chosen = set(queries)
+    unseen = documents[-max(each, int(share * len(documents))) :]
     rest = [pair for pair in pairs if pair[0] not in chosen]
-    # The fit takes the first pairs, so the last documents are those that it has not seen.
-    unseen = documents[-max(each, len(documents) // 2) :]
+    judged = {*unseen, *(document for query in queries for document in own[query])}
+    # With few documents, or the same ones for every query, only the queries can be held out.
+    if 2 * len(apart := [pair for pair in rest if pair[1] not in judged]) >= len(rest):
+        rest = apart
     draws = random.Random(0)
     ranked: list[Text] = []
     for query in queries:

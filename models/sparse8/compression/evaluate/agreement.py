@@ -32,6 +32,7 @@ class Agreement:
     #: The largest relative error of a float output: its distance from the reference, over the norm.
     error: float = 0.0
     #: For a ranking: `top` of `among` candidates and, for a reranker, `queries` and `score_shift`.
+    #: For the relative error: `centred_error`.
     details: Mapping[str, float] = field(default_factory=dict)
 
     @property
@@ -84,12 +85,14 @@ def _check_shapes(name: str, ours: Sequence[Array], reference: Sequence[Array]) 
 
 
 def _same_label(task: Task, name: str, ours: Outputs, reference: Outputs) -> Agreement:
+    are_probabilities = all(((y >= 0) & (y <= 1)).all() for y in reference[name])
+    threshold = 0.5 if are_probabilities else 0
+
     def labels(y: Array) -> Array:
         if y.dtype.kind != "f":
             return y.reshape(1, -1)
         rows = np.atleast_2d(y)
         is_a_set = task.kinds[name] == "multi-label" or rows.shape[-1] == 1
-        threshold = 0.5 if name in task.probabilities else 0
         return np.asarray(rows > threshold if is_a_set else rows.argmax(axis=-1)[..., None])
 
     both = zip(ours[name], reference[name], strict=True)
@@ -155,7 +158,20 @@ def _same_top(
 
 def _closeness(task: Task, name: str, ours: Outputs, reference: Outputs) -> Agreement:
     error, uncertainty = _relative_error(ours[name], reference[name])
-    return Agreement("one_minus_relative_error", max(0, 1 - error), min(1, uncertainty))
+    details = {"centred_error": _centred_error(ours[name], reference[name])}
+    return Agreement("one_minus_relative_error", max(0, 1 - error), min(1, uncertainty), 0, details)
+
+
+def _centred_error(ours: Sequence[Array], reference: Sequence[Array]) -> float:
+    """Relative to how much the reference varies, as a large constant part hides any error."""
+    if len({y.shape[-1:] for y in reference}) > 1:
+        return 0
+    found, expected = (
+        np.concatenate([y.reshape(-1, *y.shape[-1:]) for y in side]) for side in (ours, reference)
+    )
+    variance = expected.var(axis=0, dtype=np.float64).mean()
+    squared = np.square(found - expected, dtype=np.float64).mean()
+    return float(np.sqrt(squared / variance)) if variance > 0 and np.isfinite(squared) else 0
 
 
 def _relative_error(ours: Sequence[Array], reference: Sequence[Array]) -> tuple[float, float]:

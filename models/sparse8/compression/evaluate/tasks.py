@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from onnx import ModelProto
 
@@ -18,6 +18,13 @@ _SCORES = re.compile("logit|prob|label|class", re.I)
 _EMBEDDING = re.compile("embed", re.I)
 _OF_TEXT_MODELS = {"encode": "other"}
 _SOFTMAX = "Softmax", "LogSoftmax"
+_KEEPING_VALUES = "Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape", "Flatten"
+_OF_MEASURES = {
+    "same_label": "classify",
+    "same_label_set": "multi-label",
+    "same_tag": "tag",
+    "same_neighbours": "embed",
+}
 #: For each task: how many rows (tokens) are worth judging on, and the fewest and most samples.
 _HELD_OUT = {
     "embed": (0, 1000, 1000),
@@ -31,8 +38,6 @@ _HELD_OUT_FOR_LABELS = 131_072, 1000, 5000
 class Task:
     #: By output: one of `STATED_TASKS`, "answer" or "rerank".
     kinds: Mapping[str, str]
-    #: The outputs that are probabilities, where a label is set above 0.5 and not above 0.
-    probabilities: frozenset[str] = field(default_factory=frozenset)
     #: A tagger's label for a token that it does not mark. None takes the commonest.
     outside: int | None = None
     #: A reranker's samples come query by query, with this many documents for each.
@@ -48,9 +53,8 @@ def stated_by(metadata: Metadata) -> str | None:
     """The task that a model's file records."""
     if text := metadata.text:
         return "multi-label" if text.is_multi_label else _OF_TEXT_MODELS.get(text.task, text.task)
-    options = metadata.card.get("options")
-    recorded = options.get("task") if isinstance(options, dict) else None
-    return recorded if recorded in STATED_TASKS else None
+    report = metadata.card.get("report")
+    return _OF_MEASURES.get(str(report.get("measure"))) if isinstance(report, dict) else None
 
 
 def infer_task(
@@ -74,7 +78,6 @@ def infer_task(
         kinds[main] = stated
     return Task(
         kinds,
-        frozenset(name for name, operator in operators.items() if operator == "Sigmoid"),
         list(labels).index("O") if labels and "O" in labels else None,
     )
 
@@ -86,7 +89,7 @@ def _kind(name: str, outputs: Arrays, operator: str, batch: Batch) -> str:
     if y.dtype.kind != "f":
         is_by_token = batch.real is not None and y.shape == batch.real.shape
         return "tag" if is_by_token and y.shape[1] > 1 else "classify"
-    if y.ndim in (2, 3) and operator == "Sigmoid":
+    if y.ndim <= 3 and operator == "Sigmoid":
         return "multi-label"
     if y.ndim in (2, 3) and y.shape[-1] > 1 and (operator in _SOFTMAX or _SCORES.search(name)):
         return "tag" if y.ndim == 3 else "classify"
@@ -96,7 +99,7 @@ def _kind(name: str, outputs: Arrays, operator: str, batch: Batch) -> str:
 def _last_operator(model: ModelProto, name: str) -> str:
     for node in reversed(model.graph.node):
         if name in node.output:
-            if node.op_type not in ("Identity", "Cast"):
+            if node.op_type not in _KEEPING_VALUES:
                 return str(node.op_type)
             name = node.input[0]
     return ""

@@ -74,6 +74,9 @@ class FloatGraph:
     def model(self) -> ModelProto:
         """As a network stores it. Its outputs declare each size that is known."""
         model = self.graph.to_model()
+        for node in model.graph.node:  # exporters leave stack traces, with local paths, in these
+            node.ClearField("doc_string")
+            node.ClearField("metadata_props")
         for output in model.graph.output:
             _declare_sizes(output, self.graph)
         return model

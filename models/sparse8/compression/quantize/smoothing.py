@@ -103,7 +103,7 @@ def _candidate(layer: FloatLayer, inputs: Sequence[Array], sensitivity: Sensitiv
 def _real_rows(inputs: Sequence[Array], batches: Sequence[Batch]) -> Array:
     return np.concatenate(
         [
-            x[batch.real] if np.shape(batch.real) == x.shape[:-1] else as_rows(x)
+            as_rows(x) if batch.real is None or batch.real.shape != x.shape[:-1] else x[batch.real]
             for x, batch in zip(inputs, batches, strict=True)
         ]
     )
