@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.peers.text.test_architectures import WORKING
 from tests.peers.text.tiny import saved, texts
 
 ARCHITECTURES = {
@@ -11,7 +12,9 @@ ARCHITECTURES = {
     "BertForQuestionAnswering": {},
     "BertForSequenceClassification": {"num_labels": 1},
     "DistilBertForSequenceClassification": {"hidden_dim": 64},
+    "ModernBertModel": WORKING["ModernBERT"][1],
     "MPNetModel": {},
+    "NomicBertModel": {},
     "XLMRobertaForSequenceClassification": {},
 }
 TAKE_PAIRS = "BertForQuestionAnswering", "BertForSequenceClassification"

@@ -37,6 +37,8 @@ def network_of(lines, shape="rows, width"):
         "c = Sub(x, shifts); s = Div(c, gains); y = Add(s, h)",
         "n = LayerNormalization(h, gains, shifts); r = Relu(n); y = Add(r, n)",
         "p, q = Split<axis=1>(h); y = Mul(p, q)",
+        "c = Reshape(h, cube); p, q = Split<axis=2>(c); n = Neg(q); r = Concat<axis=2>(n, p); "
+        "y = Reshape(r, flat)",
         "y = LeakyRelu<alpha=0.2>(h)",
         "p = Pow(h, three); y = Clip(p, low, high)",
         "m = MatMul(h, matrix); y = Softmax(m)",

@@ -32,6 +32,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Add": np.add,
     "And": np.logical_and,
+    "Cos": partial(np.cos, dtype=np.float64),
     "Div": _divide,
     "Equal": np.equal,
     "Greater": np.greater,
@@ -46,6 +47,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "Neg": np.negative,
     "Not": np.logical_not,
     "Or": np.logical_or,
+    "Sin": partial(np.sin, dtype=np.float64),
     "Sqrt": np.sqrt,
     "Sub": np.subtract,
 }
@@ -53,6 +55,7 @@ _IN_KERNELS = "Add", "Sub", "Mul", "Div", "Max", "Min", "Sqrt", "Sigmoid", "Tanh
 #: The second operand with which each gives its first.
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "And": True}
 _COMMUTATIVE = "Add", "Mul", "And"
+_COMPARISONS = "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
 _ON_SHAPES = "Add", "Mul", "Equal"
 
 
@@ -91,6 +94,10 @@ def _elementwise(trace: Trace, node: Node) -> View:
             return View.of_array(np.array(True)).expanded(shape)
         if node.operator == "Sub" and views[1].source is trace.positions:
             return _distances(trace, *views)
+        if node.operator in _COMPARISONS and views[1].source is trace.positions:
+            views = [_distances(trace, *views), View.of_array(np.array(0))]
+    if node.operator == "Neg" and isinstance(views[0].source, Buffer) and dtype == "float32":
+        return in_kernel(trace, "Mul", views[0], number(-1))
     return combine(trace, node.operator, *views, dtype=dtype)
 
 

@@ -198,15 +198,25 @@ def _concat(trace: Trace, node: Node) -> View:
         width_of([sum(part.columns.size for part in parts)])
         return View.of_array(np.concatenate(list(map(trace.constant, node.inputs)), axis))
 
-    require(axis in (-1, len(parts[0].shape) - 1) and all(part.is_one_row for part in parts))
+    axis, first = range(len(parts[0].shape))[axis], parts[0].shape
+    shape = (*first[:axis], sum(fixed(part.shape)[axis] for part in parts), *first[axis + 1 :])
+    for part in parts:
+        require(isinstance(part.shape[axis], int))
+        require(part.shape == (*first[:axis], part.shape[axis], *first[axis + 1 :]))
+    rows, width = rows_of(shape, parts), width_of(shape)
+    if all(part.source is parts[0].source for part in parts):
+        return View(parts[0].source, shape, np.concatenate([x.columns for x in parts], axis))
+
     require(trace.graph.is_float32(node.writes[0]))
-    leading = broadcast(*(part.shape[:-1] for part in parts))
-    rows = rows_of(leading, parts)
-    joined = trace.operand(parts[0], rows)
+    joined, columns = trace.operand(parts[0], rows), []
     for part in parts[1:]:
         pair = joined, trace.operand(part, rows)
         joined = trace.emit(rowwise.concatenation(), pair, rows, joined.width + part.columns.size)
-    return View.of(joined, (*leading, joined.width))
+    unused = np.arange(width)
+    for part in parts:
+        own, unused = np.split(unused, [part.columns.size])
+        columns.append(own.reshape(part.columns.shape))
+    return View(joined, shape, np.concatenate(columns, axis))
 
 
 RULES: dict[str, Callable[[Trace, Node], View]] = {
