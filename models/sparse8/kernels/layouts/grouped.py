@@ -115,20 +115,18 @@ def _grouped(tile: int, height: int) -> Stage:
                         totals[line * width + part] = load(source + part * LANES, LANES)
             places, values = columns + start * streams, weights + start * lines
             for _ in range((acc32 - start) >> 1 if SATURATES else 0):
-                for line in range(lines):
-                    x = retyped(chunk + places[line // height] * width, np.int32)
-                    y = retyped(chunk + places[streams + line // height] * width, np.int32)
-                    for_x = broadcast(values[line], LANES)
-                    for_y = broadcast(values[lines + line], LANES)
+                for stream in range(streams):
+                    x = retyped(chunk + places[stream] * width, np.int32)
+                    y = retyped(chunk + places[streams + stream] * width, np.int32)
+                    # A band's channels use each load in turn, which keeps the sums from spilling.
                     for part in range(width):
-                        at, offset = line * width + part, part * LANES
-                        totals[at] = dot_acc16(
-                            totals[at],
-                            load(x + offset, LANES),
-                            for_x,
-                            load(y + offset, LANES),
-                            for_y,
-                        )
+                        from_x = load(x + part * LANES, LANES)
+                        from_y = load(y + part * LANES, LANES)
+                        for line in range(stream * height, (stream + 1) * height):
+                            at = line * width + part
+                            for_x = broadcast(values[line], LANES)
+                            for_y = broadcast(values[lines + line], LANES)
+                            totals[at] = dot_acc16(totals[at], from_x, for_x, from_y, for_y)
                 places, values = places + 2 * streams, values + 2 * lines
             for _ in range(end - acc32):
                 spread(weight, values, lines)
