@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -111,6 +112,11 @@ class PaddedBatches:
             nbytes = sum(math.prod(sizes[name]) * x.dtype.itemsize for name, x in shapes.items())
             seconds = np.count_nonzero(mask) * program.seconds_a_token if program else 0
             budget.reserve(nbytes, seconds / _best_speedup())
+        if program and 0 < mask.size <= PIECE_TOKENS and (mask == 1).all():
+            # A query is packed already, and so short that gathering its tokens would show.
+            piece = _unpadded_piece(*mask.shape)._replace(inputs=inputs)
+            if results := self._run_piece(program, piece, budget, watch):
+                return {name: results[name].reshape(sizes[name]) for name in names}
         outputs = {name: np.zeros(sizes[name], x.dtype) for name, x in shapes.items()}
         if not mask.size:
             return outputs if self._is_stored else run_steps(inputs)
@@ -152,22 +158,24 @@ class PaddedBatches:
         budget: CallBudget,
         watch: Stopwatch | None,
     ) -> bool:
-        own = lengths[samples]
-        starts = np.zeros(len(samples) + 1, np.int64)
-        own.cumsum(out=starts[1:])
-        tokens = int(starts[-1])
-        places = samples.repeat(own), np.arange(tokens) - starts[:-1].repeat(own)
+        piece = _piece_of(lengths[samples])
+        places = samples.repeat(piece.lengths), piece.positions
         packed = {name: x[places] for name, x in inputs.items() if name != self.mask}
-        piece = Piece(packed, tokens, own, starts, places[1], int(own.max()))
-        results = {
-            name: np.empty((tokens if x.is_per_token else len(samples), *x.rest), np.float32)
-            for name, x in self._outputs.items()
-        }
-        if not program.run(piece, [*results.values()], budget, watch):
+        if not (results := self._run_piece(program, piece._replace(inputs=packed), budget, watch)):
             return False
         for name, output in outputs.items():
             output[places if self._outputs[name].is_per_token else samples] = results[name]
         return True
+
+    def _run_piece(
+        self, program: Program, piece: Piece, budget: CallBudget, watch: Stopwatch | None
+    ) -> Arrays | None:
+        tokens, samples = piece.tokens, len(piece.lengths)
+        results = {
+            name: np.empty((tokens if x.is_per_token else samples, *x.rest), np.float32)
+            for name, x in self._outputs.items()
+        }
+        return results if program.run(piece, [*results.values()], budget, watch) else None
 
     def _store(
         self, results: Mapping[str, Array], sample: int, mask: Array, outputs: Arrays
@@ -183,6 +191,19 @@ class PaddedBatches:
             target[...] = results[name]
             if is_per_token and self._is_stored:
                 target[0, mask == 0] = 0
+
+
+def _piece_of(lengths: Array) -> Piece:
+    """Without its inputs."""
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    lengths.cumsum(out=starts[1:])
+    positions = np.arange(starts[-1]) - starts[:-1].repeat(lengths)
+    return Piece({}, len(positions), lengths, starts, positions, int(lengths.max()))
+
+
+@lru_cache(maxsize=PIECE_TOKENS)
+def _unpadded_piece(samples: int, length: int) -> Piece:
+    return _piece_of(np.full(samples, length))
 
 
 def _best_speedup() -> int:

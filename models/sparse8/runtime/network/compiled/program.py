@@ -25,7 +25,7 @@ _UNUSED = np.zeros(1, np.int64)
 class Piece(NamedTuple):
     """Some samples' tokens, end to end. Where samples are single rows, each is one token."""
 
-    #: By name, with a row for each token.
+    #: By name, token after token.
     inputs: Mapping[str, Array]
     tokens: int
     #: Each sample's tokens, which are at least one; and where each starts, with the end last.
