@@ -80,7 +80,7 @@ def test_a_rerankers_queries_are_set_against_many_documents_and_never_fitted_on(
     pairs = [(f"query {at % 50}", f"document {at}") for at in range(300)]
     ranked, each, rest = texts.rankings(pairs, 0.2)
     queries = {query for query, _ in ranked}
-    assert (each, len(queries), len(set(ranked)), len(rest)) == (100, 10, 1000, 160)
+    assert (each, len(queries), len(set(ranked)), len(rest)) == (100, 10, 1000, 320)
     assert queries.isdisjoint(query for query, _ in rest)
     assert {document for _, document in ranked}.isdisjoint(document for _, document in rest)
     assert {pair for pair in pairs if pair[0] in queries} <= set(ranked)

@@ -44,7 +44,7 @@ def distinct(texts: Sequence[Text], most: int) -> list[Text]:
 def rankings(pairs: Sequence[Text], share: float) -> tuple[list[Text], int, list[Text]]:
     """Sets up to that share of the queries against many documents each, their own among them.
 
-    Returns those pairs query by query, the documents for each, and the other queries' own pairs.
+    Returns those pairs query by query, the documents for each, and pairs of the other queries.
     """
     own: dict[str, dict[str, None]] = defaultdict(dict)
     for query, document in pairs:
@@ -72,7 +72,14 @@ def rankings(pairs: Sequence[Text], share: float) -> tuple[list[Text], int, list
     for query in queries:
         candidates = list(own[query] | dict.fromkeys(draws.sample(unseen, each)))
         ranked += [(query, document) for document in candidates[:each]]
-    return ranked, each, rest
+    return ranked, each, _with_mismatches(rest)
+
+
+def _with_mismatches(pairs: Sequence[Text]) -> list[Text]:
+    """Each query also with the next pair's document. Fitted on matches alone, all would match."""
+    following = (*pairs[1:], *pairs[:1])
+    both = ((pair, (pair[0], other[1])) for pair, other in zip(pairs, following, strict=True))
+    return list(dict.fromkeys(pair for two in both for pair in two))
 
 
 def stand_ins(pairs: bool) -> list[Text]:
