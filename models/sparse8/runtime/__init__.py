@@ -1,6 +1,7 @@
 """From definitions to something to call. Only this package packs weights and runs kernels."""
 
 from sparse8.kernels import ISA, cpu, warm_up
+from sparse8.kernels.planner import Usage
 from sparse8.kernels.threads import THREAD_POOL, set_num_threads, usable_cores
 from sparse8.runtime.comparison import Comparison, compare, medians, sample_inputs
 from sparse8.runtime.files import build
@@ -22,6 +23,7 @@ __all__ = [
     "SparseLinear",
     "StepTime",
     "TextModel",
+    "Usage",
     "build",
     "choose_qparams",
     "compare",

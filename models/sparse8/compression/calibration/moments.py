@@ -14,8 +14,10 @@ from sparse8.spec.values import SMALLEST_NORMAL, Array
 _CHUNK_ROWS = 2048
 #: A feature that is quiet in the samples may speak later, so it keeps this much usual variance.
 _VARIANCE_FLOOR = 0.05
-#: The second is times the features for each row that counts: few rows are trusted less.
-_DAMPING, _DAMPING_FOR_FEW = 0.01, 0.4
+_DAMPING = 0.01
+#: More damping, times the features for each row that counts: few rows are trusted less. A
+#: sequence's tokens are alike, so each says less than an independent row does.
+_DAMPING_FOR_ROWS, _DAMPING_FOR_TOKENS = 0.2, 0.8
 
 
 class Moments:
@@ -42,7 +44,8 @@ class Moments:
         hessian /= spread[:, None]
         self.spread: Array = np.maximum(spread * self._unit, SMALLEST_NORMAL)
         concentration = sum(float(np.vdot(each, each)) for each in self._weights)
-        hessian[np.diag_indices(features)] += _DAMPING + _DAMPING_FOR_FEW * features * concentration
+        damping = _DAMPING_FOR_TOKENS if inputs[0].ndim > 2 else _DAMPING_FOR_ROWS
+        hessian[np.diag_indices(features)] += _DAMPING + damping * features * concentration
         self.hessian = hessian
 
     def mean_of(self, tensors: Sequence[Array]) -> Array:

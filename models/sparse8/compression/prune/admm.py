@@ -13,7 +13,7 @@ from sparse8.compression.calibration.moments import Moments
 from sparse8.compression.prune.blocks import largest_blocks
 from sparse8.spec.values import SMALLEST_NORMAL, Array
 
-_STEPS, _GROWING_STEPS, _POLISHING_STEPS = 16, 5, 3
+_STEPS, _GROWING_STEPS, _POLISHING_STEPS = 24, 10, 6
 #: Below about 0.4 the mask never settles.
 _FIRST_RHO, _LAST_RHO = 0.08, 0.8
 

@@ -4,8 +4,9 @@ from functools import cache
 
 import numpy as np
 
-from sparse8.runtime import SparseLinear
+from sparse8.runtime import SparseLinear, Usage
 from sparse8.spec.activations import NONE
+from sparse8.spec.dense import state_from_dense
 from sparse8.spec.values import Array
 
 Block = tuple[int, int]
@@ -29,7 +30,8 @@ def seconds_a_row(shape: tuple[int, ...], activation: str, block: Block) -> Arra
 
 def _cost(weight: Array, activation: str = NONE) -> float:
     named = None if activation == NONE else activation
-    layer = SparseLinear.from_dense(weight.astype(np.int8), 1.0, activation=named, dynamic="row")
+    state = state_from_dense(weight.astype(np.int8), 1.0, activation=named, dynamic="row")
+    layer = SparseLinear(state, _usage=Usage(on_sequences=True))  # packed for many rows
     return layer.cost(_ROWS) / _ROWS
 
 

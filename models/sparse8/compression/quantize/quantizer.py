@@ -27,7 +27,7 @@ from sparse8.spec.network import NetworkState
 #: 8-bit tables may add this much relative error, or this share of the error that is allowed.
 _TABLE_ERROR, _TABLE_SHARE = 0.02, 0.25
 #: 8-bit attention may multiply the relative error by this.
-_ATTENTION_GROWTH = 1.1
+_ATTENTION_GROWTH = 1.25
 _TRIED_BATCHES = 4
 
 
