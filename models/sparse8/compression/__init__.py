@@ -2,10 +2,10 @@
 
 from sparse8.compression import report
 from sparse8.compression.calibration.samples import Interface, Samples
-from sparse8.compression.comparison import compare, interface_of
 from sparse8.compression.evaluate.wording import percentage
 from sparse8.compression.float_graph import read_float_model
 from sparse8.compression.float_model import FloatModel
+from sparse8.compression.model_agreement import compare, interface_of
 from sparse8.compression.options import Options
 from sparse8.compression.pipeline import Pipeline, Result
 from sparse8.compression.progress import Progress

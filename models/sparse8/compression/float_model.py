@@ -10,7 +10,7 @@ from sparse8.compression.calibration.padding import Arrays, Runner
 from sparse8.compression.calibration.samples import Interface
 from sparse8.compression.calibration.texts import Tokenize
 from sparse8.compression.evaluate import baselines
-from sparse8.compression.float_graph import FloatGraph, Program, of_chain, of_onnx
+from sparse8.compression.float_graph import FloatExecutor, FloatGraph, of_chain, of_onnx
 from sparse8.errors import LimitError
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.metadata import NO_METADATA, Metadata
@@ -54,8 +54,8 @@ class FloatModel:
         return cls(chain, metadata=Metadata(input_rank=graph.input_rank))
 
     @cached_property
-    def program(self) -> Program:
-        return Program(self.graph)
+    def program(self) -> FloatExecutor:
+        return FloatExecutor(self.graph)
 
     @cached_property
     def run(self) -> Runner:

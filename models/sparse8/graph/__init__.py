@@ -6,7 +6,7 @@ matcher                  finds a pattern of operators, and replaces it with one 
 passes/                  type inference, constant folding, and the removal of needless nodes
 fusions/                 attention, layer norm, activations and elementwise runs, one file each
 analysis/                facts about a graph, found without changing it
-subgraphs                runs some of a graph's nodes on ONNX Runtime
+subgraph_extraction                runs some of a graph's nodes on ONNX Runtime
 input_rules              checks a call's inputs against the graph
 """
 

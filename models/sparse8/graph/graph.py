@@ -12,7 +12,7 @@ from sparse8.errors import FormatError, shown
 from sparse8.graph.constants import Constants
 from sparse8.graph.dag import Dag, topological_sort
 from sparse8.graph.node import Linear, Node, default_attributes, unfused
-from sparse8.graph.protos import standard_opset
+from sparse8.graph.proto_traversal import standard_opset
 from sparse8.graph.tensor_types import TensorType
 from sparse8.spec.network import ELEMENT_TYPES, NetworkState
 

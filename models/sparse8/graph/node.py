@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
 from sparse8.errors import shown
-from sparse8.graph.protos import STANDARD_DOMAINS
+from sparse8.graph.proto_traversal import STANDARD_DOMAINS
 from sparse8.spec.activations import NONE
 from sparse8.spec.network import DOMAIN, names_read, subgraphs
 

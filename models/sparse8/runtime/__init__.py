@@ -3,7 +3,7 @@
 from sparse8.kernels import ISA, cpu, warm_up
 from sparse8.kernels.planner import Usage
 from sparse8.kernels.threads import THREAD_POOL, set_num_threads, usable_cores
-from sparse8.runtime.comparison import Comparison, compare, medians, sample_inputs
+from sparse8.runtime.benchmark import Comparison, compare, medians, sample_inputs
 from sparse8.runtime.files import build
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.malloc_trim import trim_heap

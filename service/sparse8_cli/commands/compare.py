@@ -44,7 +44,7 @@ def compare(
 
     with stages("Reading the models and the samples") as progress:
         from sparse8 import compression
-        from sparse8_cli.compression.contenders import Opener
+        from sparse8_cli.compression.compared_models import Opener
         from sparse8_cli.compression.sources import SampleFiles, takes_pairs
 
         csv = data.DataOptions(header, decimal, skip_column, index, array)

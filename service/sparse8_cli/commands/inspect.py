@@ -36,7 +36,7 @@ def inspect(
     """Show a model's layers, inputs, outputs and model card."""
     from sparse8_cli.data import check_output
     from sparse8_cli.models import inspection
-    from sparse8_cli.terminal import block_maps, images, model_summary
+    from sparse8_cli.terminal import block_maps, figure_files, model_summary
 
     if image and not plot:
         raise BadParameter("inspect reads one model; a second file is the image of --plot")
@@ -51,7 +51,7 @@ def inspect(
 
     file, shapes, sizes = Path(model), shapes_of(shape), sizes_of(dim)
     if image:
-        images.check(image)
+        figure_files.check(image)
         check_output(image, file)
     found = inspection.examine(file, layer)
     if plot and not found.states:

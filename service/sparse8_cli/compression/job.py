@@ -15,7 +15,7 @@ from sparse8_cli.compression.report import Report
 from sparse8_cli.compression.sources import SampleFiles
 from sparse8_cli.data import check_output
 from sparse8_cli.options.sources import CheckpointOptions, HubOptions, given
-from sparse8_cli.terminal import images
+from sparse8_cli.terminal import figure_files
 
 
 @dataclass(frozen=True)
@@ -116,4 +116,4 @@ class Job:
         for output in filter(None, (self.output, self.image)):
             check_output(output, *(path for path in inputs if path and path.exists()))
         if self.image:
-            images.check(self.image)
+            figure_files.check(self.image)

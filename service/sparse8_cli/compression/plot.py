@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sparse8_cli.compression.report import Report
-from sparse8_cli.terminal import images, print_table, say
+from sparse8_cli.terminal import figure_files, print_table, say
 
 _BAR_WIDTH = 16
 
@@ -46,7 +46,7 @@ def _bars(figures: Sequence[float], style: str) -> list[str]:
 
 
 def save(report: Report, path: Path) -> None:
-    swept, figure = _swept(report), images.new_figure(6.4, 4.2)
+    swept, figure = _swept(report), figure_files.new_figure(6.4, 4.2)
     axes = figure.subplots()
     axes.plot(*zip(*swept.values(), strict=True), "o-", label="sparse8, by sparsity")
     for share, point in swept.items():
@@ -57,4 +57,4 @@ def save(report: Report, path: Path) -> None:
     axes.set_ylabel(f"agreement ({report['measure'].replace('_', ' ')})")
     axes.grid(alpha=0.3)
     axes.legend()
-    images.save(figure, path)
+    figure_files.save(figure, path)

@@ -10,7 +10,7 @@ from rich.panel import Panel
 from rich.text import Text
 
 from sparse8.spec import LayerState, density
-from sparse8_cli.terminal import images, printable
+from sparse8_cli.terminal import figure_files, printable
 
 _SHADES = np.array(list(" ░▒▓█"))
 
@@ -31,7 +31,7 @@ def print_maps(layers: Mapping[str, LayerState]) -> None:
 def save_maps(layers: Mapping[str, LayerState], path: Path) -> None:
     across = math.ceil(math.sqrt(len(layers)))
     down = math.ceil(len(layers) / across)
-    figure = images.new_figure(5 * across, 4 * down)
+    figure = figure_files.new_figure(5 * across, 4 * down)
     for position, (name, state) in enumerate(layers.items(), start=1):
         axes = figure.add_subplot(down, across, position, xlabel="input", ylabel="output")
         axes.set_title(printable(name), fontsize="medium", parse_math=False)
@@ -40,4 +40,4 @@ def save_maps(layers: Mapping[str, LayerState], path: Path) -> None:
             density(state, (256, 256)), "Blues", aspect="auto", vmin=0, vmax=1, extent=extent
         )
     figure.colorbar(picture, ax=figure.axes, label="share of blocks present")
-    images.save(figure, path)
+    figure_files.save(figure, path)

@@ -33,7 +33,7 @@ from sparse8_service.core.monitoring.counters import Report
 from sparse8_service.core.monitoring.metrics import Metrics
 from sparse8_service.core.monitoring.statistics import Statistics
 from sparse8_service.core.request_context import RequestContext
-from sparse8_service.core.text.directory import TextDirectory
+from sparse8_service.core.text.model_index import TextDirectory
 from sparse8_service.core.text.runner import TextRunner
 from sparse8_service.errors import DamagedModelError, UnknownModelError
 from sparse8_service.process.executors import Executors

@@ -7,8 +7,8 @@ import pytest
 
 from sparse8.compression.calibration.objective import Objective
 from sparse8.compression.float_graph.derivatives import RULES
+from sparse8.compression.float_graph.executor import FloatExecutor, as_rows
 from sparse8.compression.float_graph.from_onnx import find_layers, of_onnx
-from sparse8.compression.float_graph.program import Program, as_rows
 from sparse8.errors import FormatError
 from tests.compression.whole.models import Exact, encoder, matrix, model_of, normal, run, tokens
 
@@ -36,7 +36,7 @@ def small(body, shape="n, 8", **more):
 def rewritten(model, inputs):
     """Checks that the graph still gives the model's outputs."""
     graph = of_onnx(model)
-    found = Program(graph).run(graph.layers, inputs, graph.outputs)
+    found = FloatExecutor(graph).run(graph.layers, inputs, graph.outputs)
     for name, exact in zip(graph.outputs, run(model, inputs), strict=True):
         np.testing.assert_allclose(found[name], exact, rtol=1e-3, atol=1e-4, strict=True)
     return graph
@@ -81,7 +81,7 @@ def test_a_layer_in_float64_is_taken():
 def test_a_classifiers_last_block_runs_on_one_token():
     inputs = tokens(5)
     graph = rewritten(encoder(), inputs)
-    program = Program(graph)
+    program = FloatExecutor(graph)
     tape = program.record(graph.layers, inputs)
     on_one = [name for name, site in program.sites.items() if tape[site.input].ndim == 2]
     assert on_one == ["out", "up", "down", "head"]
@@ -126,7 +126,7 @@ def test_every_rule_is_tried():
 
 def check_gradients(graph, inputs):
     """Against a difference of two runs, along a random change to each layer."""
-    program, (name,) = Program(graph), graph.outputs
+    program, (name,) = FloatExecutor(graph), graph.outputs
     tape = program.record(graph.layers, inputs)
     probe, slopes = normal(*tape[name].shape, seed=5), {}
 
@@ -163,4 +163,4 @@ def test_the_gradients_of_an_encoder(ending):
 )
 def test_what_has_no_gradient_is_kept_as_it_is(body, scores):
     graph = find_layers(small(f"a = MatMul(x, w) {body}"))
-    assert Objective(Program(graph), graph.layers, [{"x": normal(4, 8)}]).names == scores
+    assert Objective(FloatExecutor(graph), graph.layers, [{"x": normal(4, 8)}]).names == scores

@@ -28,7 +28,7 @@ STATE = encoder(width=32, depth=1)
 MASK, OUTPUT = "attention_mask", "sentence_embedding"
 # A token is estimated at 0.1 ms, whatever it takes, so a batch has room for 250.
 PATCH = """
-from sparse8_service.core.inference.slowdown import Slowdown
+from sparse8_service.core.inference.latency_estimator import Slowdown
 from sparse8_service.registry.models.network import PackedNetwork
 from tests.service.core.holding import Hold
 

@@ -9,8 +9,8 @@ import pytest
 
 from sparse8.errors import TensorError, TimeLimitError
 from sparse8.runtime import Model, SparseLinear
+from sparse8_service.core.inference.latency_estimator import Slowdown
 from sparse8_service.core.inference.scheduler import BATCH_SECONDS, LOOP_SECONDS, Scheduler
-from sparse8_service.core.inference.slowdown import Slowdown
 from sparse8_service.errors import OverloadedError
 from sparse8_service.process.executors import LONG_CALLS, Executors
 from sparse8_service.registry.models.interface import CallPlan

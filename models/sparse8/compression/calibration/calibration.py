@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sparse8.compression.calibration import sensitivity
 from sparse8.compression.calibration.objective import Objective
 from sparse8.compression.calibration.padding import Batch
-from sparse8.compression.float_graph import Layers, Program, as_rows
+from sparse8.compression.float_graph import FloatExecutor, Layers, as_rows
 from sparse8.compression.progress import Progress, ticker
 
 #: The fit takes no more rows than these, so its memory does not grow with the samples.
@@ -18,7 +18,7 @@ def pruning_rows(layers: Layers) -> int:
     return min(max(_FEWEST_PRUNING_ROWS, _ROWS_A_FEATURE * widest), _MOST_PRUNING_ROWS)
 
 
-def rows_in(program: Program, layers: Layers, batch: Batch) -> int:
+def rows_in(program: FloatExecutor, layers: Layers, batch: Batch) -> int:
     """The most rows that a layer gets from this batch."""
     inputs = {site.input for site in program.sites.values()}
     tensors = program.run(layers, batch, inputs)
@@ -28,7 +28,7 @@ def rows_in(program: Program, layers: Layers, batch: Batch) -> int:
 class Calibration:
     def __init__(
         self,
-        program: Program,
+        program: FloatExecutor,
         layers: Layers,
         batches: Sequence[Batch],
         rows: int,

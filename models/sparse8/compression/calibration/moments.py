@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from sparse8.compression.calibration.sensitivity import Sensitivity
-from sparse8.compression.float_graph.program import as_rows
+from sparse8.compression.float_graph.executor import as_rows
 from sparse8.errors import TensorError, shown
 from sparse8.spec.values import SMALLEST_NORMAL, Array
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from sparse8.compression.calibration.padding import without_padding
+from sparse8.compression.float_graph.executor import BLIND, FloatExecutor, Tensors
 from sparse8.compression.float_graph.graph import Layers
-from sparse8.compression.float_graph.program import BLIND, Program, Tensors
 from sparse8.errors import FormatError, TensorError, shown
 from sparse8.graph import Linear
 from sparse8.spec.values import Array
@@ -19,7 +19,7 @@ _BATCHES_FOR_SIZE = 4
 class Objective:
     """The sum over scores of the squared error, each as a share of its usual size in a batch."""
 
-    def __init__(self, program: Program, layers: Layers, batches: Sequence[Tensors]) -> None:
+    def __init__(self, program: FloatExecutor, layers: Layers, batches: Sequence[Tensors]) -> None:
         self.names = _scores(program)
         if not self.names:
             raise FormatError("no output of the graph depends on the values of a linear layer")
@@ -56,7 +56,7 @@ def _energy(x: Array) -> float:
     return float(np.square(x, dtype=np.float64).sum())
 
 
-def _scores(program: Program) -> list[str]:
+def _scores(program: FloatExecutor) -> list[str]:
     """Where an operator has no derivative, its inputs are kept as if they were outputs."""
     graph = program.graph
     found = list(graph.outputs)
@@ -68,7 +68,7 @@ def _scores(program: Program) -> list[str]:
     return list(dict.fromkeys(scores))
 
 
-def _unsquashed(program: Program, name: str) -> str:
+def _unsquashed(program: FloatExecutor, name: str) -> str:
     node = program.graph.producer(name, *_SQUASHING)
     is_squashed = node and program.is_varying_float(node.inputs[0])
     return _unsquashed(program, node.inputs[0]) if node and is_squashed else name

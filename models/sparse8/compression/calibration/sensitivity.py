@@ -17,8 +17,8 @@ import numpy as np
 
 from sparse8.compression.calibration.objective import Objective
 from sparse8.compression.calibration.padding import without_padding
+from sparse8.compression.float_graph.executor import FloatExecutor, LayerSite, Tensors, as_rows
 from sparse8.compression.float_graph.graph import Layers
-from sparse8.compression.float_graph.program import LayerSite, Program, Tensors, as_rows
 from sparse8.spec.values import SMALLEST_NORMAL, Array
 
 #: A wider layer keeps only the diagonal of G, so that all of them together stay small.
@@ -66,7 +66,7 @@ class Sensitivity:
 
 
 def measure(
-    program: Program,
+    program: FloatExecutor,
     layers: Layers,
     objective: Objective,
     batches: Sequence[Tensors],

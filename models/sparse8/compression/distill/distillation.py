@@ -18,8 +18,8 @@ from sparse8.compression.calibration.objective import Objective
 from sparse8.compression.calibration.padding import without_padding
 from sparse8.compression.calibration.sensitivity import Sensitivity
 from sparse8.compression.distill.preconditioned_sgd import LayerOptimizer
+from sparse8.compression.float_graph.executor import FloatExecutor, LayerSite, Tensors, as_rows
 from sparse8.compression.float_graph.graph import Layers
-from sparse8.compression.float_graph.program import LayerSite, Program, Tensors, as_rows
 from sparse8.compression.prune.layerwise_fit import Fitted
 from sparse8.spec.values import Array
 
@@ -48,7 +48,7 @@ class Distilled:
 class Distillation:
     def __init__(
         self,
-        program: Program,
+        program: FloatExecutor,
         teacher: Layers,
         objective: Objective,
         sensitivities: Mapping[str, Sensitivity],

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sparse8.compression.float_graph.program import as_rows
+from sparse8.compression.float_graph.executor import as_rows
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.values import SMALLEST_NORMAL, Array
 

@@ -4,21 +4,27 @@ graph                     `FloatGraph`, and the ways from it to something that c
 from_onnx, from_layers    make one from an ONNX model, a chain or a traced module
 scikit_learn              the class names, outputs and scalers that skl2onnx writes
 layer_folding, token_narrowing, weight_sharing, int8_tables     passes over it
-program, derivatives, gelu    run it forward and backward
+executor, derivatives, gelu    run it forward and backward
 """
 
+from sparse8.compression.float_graph.executor import (
+    FloatExecutor,
+    LayerSite,
+    Tensors,
+    as_rows,
+    linear,
+)
 from sparse8.compression.float_graph.from_layers import of_chain, of_trace
 from sparse8.compression.float_graph.from_onnx import of_onnx, read_float_model
 from sparse8.compression.float_graph.graph import FloatGraph, Layers
 from sparse8.compression.float_graph.int8_tables import with_small_tables
 from sparse8.compression.float_graph.layer_folding import fold_activations
-from sparse8.compression.float_graph.program import LayerSite, Program, Tensors, as_rows, linear
 
 __all__ = [
+    "FloatExecutor",
     "FloatGraph",
     "LayerSite",
     "Layers",
-    "Program",
     "Tensors",
     "as_rows",
     "fold_activations",

@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto, helper
 from sparse8.compression.float_graph.graph import FloatGraph, Layers
 from sparse8.compression.float_graph.layer_folding import fold_activations
 from sparse8.graph import Graph, Linear, Node, passes
-from sparse8.graph.protos import unused_name
+from sparse8.graph.proto_traversal import unused_name
 from sparse8.spec.activations import NONE
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.network import DOMAIN, layer_node

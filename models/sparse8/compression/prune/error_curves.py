@@ -7,8 +7,8 @@ import numpy as np
 
 from sparse8.compression.calibration.moments import Moments
 from sparse8.compression.calibration.sensitivity import Sensitivity
+from sparse8.compression.float_graph.executor import FloatExecutor, LayerSite, Tensors, linear
 from sparse8.compression.float_graph.graph import Layers
-from sparse8.compression.float_graph.program import LayerSite, Program, Tensors, linear
 from sparse8.compression.prune.cost_model import SPARSITIES, Block, seconds_a_row
 from sparse8.spec.dense import as_blocks
 from sparse8.spec.float_layer import FloatLayer
@@ -108,7 +108,7 @@ def large(work: Mapping[str, int], layers: Layers) -> list[str]:
 
 
 def survey(
-    program: Program,
+    program: FloatExecutor,
     layers: Layers,
     sensitivities: Mapping[str, Sensitivity],
     names: Sequence[str],
@@ -150,7 +150,7 @@ def _scaled(
     return _Scaled(site, sensitivity.rows, weight, correlations, own, 1 / inverse.diagonal())
 
 
-def _follower(program: Program, layers: Layers, site: LayerSite) -> str:
+def _follower(program: FloatExecutor, layers: Layers, site: LayerSite) -> str:
     """The layer that alone reads this one's neurons, if they are free to be reordered."""
     if not (follower := program.follower(site)):
         return ""

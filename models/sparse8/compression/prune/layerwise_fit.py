@@ -9,8 +9,8 @@ import numpy as np
 from sparse8.compression.calibration.moments import Moments
 from sparse8.compression.calibration.sensitivity import Sensitivity
 from sparse8.compression.distill.preconditioned_sgd import KroneckerFactor, Preconditioner
+from sparse8.compression.float_graph.executor import FloatExecutor, LayerSite, Tensors, linear
 from sparse8.compression.float_graph.graph import Layers
-from sparse8.compression.float_graph.program import LayerSite, Program, Tensors, linear
 from sparse8.compression.prune.admm import Metric, nearest_sparse
 from sparse8.compression.prune.allocation import Choice
 from sparse8.compression.prune.blocks import has_blocks_to_lose
@@ -25,7 +25,7 @@ class Fitted:
 
 
 def fit(
-    program: Program,
+    program: FloatExecutor,
     layers: Layers,
     sensitivities: Mapping[str, Sensitivity],
     choices: Mapping[str, Choice],

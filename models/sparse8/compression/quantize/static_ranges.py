@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from sparse8.compression.calibration.padding import Batch, without_padding
-from sparse8.compression.float_graph import Layers, Program, linear
+from sparse8.compression.float_graph import FloatExecutor, Layers, linear
 from sparse8.formats.weights import qparams_fields
 from sparse8.runtime import choose_qparams, min_max
 
 
 def static_fields(
-    program: Program, layers: Layers, batches: Iterable[Batch], with_outputs: bool
+    program: FloatExecutor, layers: Layers, batches: Iterable[Batch], with_outputs: bool
 ) -> dict[str, dict[str, Any]]:
     """For each layer, the fields of its state that replace dynamic quantization."""
     ranges: dict[tuple[str, str], tuple[float, float]] = defaultdict(lambda: (0, 0))

@@ -5,7 +5,7 @@ from functools import partial
 
 from sparse8.errors import FormatError, NotQuantizedError, shown
 from sparse8.formats.chains.folding import can_follow, check_input_qparams, fold, is_harmless
-from sparse8.formats.chains.operators import Operator
+from sparse8.formats.chains.operator_ir import Operator
 from sparse8.formats.contents import COMPRESS_HINT, Contents, Entry, cannot_chain
 from sparse8.graph.dag import Dag
 from sparse8.spec.parameters import QParams

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sparse8.errors import FormatError
-from sparse8.formats.chains.operators import Bounds, Operator
+from sparse8.formats.chains.operator_ir import Bounds, Operator
 from sparse8.formats.weights import qparams_fields
 from sparse8.spec.activations import RELU
 from sparse8.spec.parameters import QParams

@@ -6,7 +6,7 @@ from onnx import ModelProto, TensorProto
 
 from sparse8.errors import shown
 from sparse8.graph.constants import UnreadableError
-from sparse8.graph.protos import every_tensor
+from sparse8.graph.proto_traversal import every_tensor
 
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 

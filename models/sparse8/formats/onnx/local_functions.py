@@ -10,7 +10,7 @@ from onnx import AttributeProto, ModelProto, NodeProto, checker, defs, inliner, 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.limits import Limits
 from sparse8.graph.node import default_attributes
-from sparse8.graph.protos import STANDARD_DOMAINS, every_node, nested, standard_opset
+from sparse8.graph.proto_traversal import STANDARD_DOMAINS, every_node, nested, standard_opset
 
 _LARGEST_ARGUMENT = 4096
 _FAILURES = (

@@ -15,7 +15,7 @@ from sparse8.errors import FormatError, shown
 from sparse8.formats.limits import Limits
 from sparse8.formats.onnx.external_data import with_data
 from sparse8.formats.onnx.local_functions import check_inlined_size, inlined
-from sparse8.graph.protos import every_node
+from sparse8.graph.proto_traversal import every_node
 
 
 def parse(data: bytes | memoryview, limits: Limits) -> ModelProto:

@@ -4,7 +4,7 @@ from onnx import ModelProto
 
 from sparse8.errors import shown
 from sparse8.graph.node import MICROSOFT_DOMAIN, node_label
-from sparse8.graph.protos import STANDARD_DOMAINS, every_node
+from sparse8.graph.proto_traversal import STANDARD_DOMAINS, every_node
 from sparse8.spec.network import DOMAIN, subgraphs
 
 _KNOWN_DOMAINS = (*STANDARD_DOMAINS, "ai.onnx.ml", MICROSOFT_DOMAIN, DOMAIN)

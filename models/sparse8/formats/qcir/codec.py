@@ -8,7 +8,7 @@ from flatbuffers import Builder
 from flatbuffers.number_types import Int8Flags, Int32Flags, Uint32Flags
 
 from sparse8.errors import FormatError, ParameterError
-from sparse8.formats.qcir.tables import Table
+from sparse8.formats.qcir.checked_flatbuffers import Table
 from sparse8.formats.qcir.tensors import DEFINITIONS, DTYPES, KINDS, ROLES, Encoding, Tensor
 from sparse8.spec import values
 

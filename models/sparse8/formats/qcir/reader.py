@@ -7,7 +7,7 @@ import numpy as np
 
 from sparse8.errors import FormatError, shown
 from sparse8.formats.chains.finder import ChainFinder
-from sparse8.formats.chains.operators import Bounds, Operator, Role
+from sparse8.formats.chains.operator_ir import Bounds, Operator, Role
 from sparse8.formats.qcir.codec import Document, Node
 from sparse8.formats.qcir.tensors import Tensor
 from sparse8.formats.weights import Weights

@@ -7,7 +7,7 @@ from sparse8.errors import StateError, TensorError
 from sparse8.graph import numpy_operators
 from sparse8.graph.graph import Graph
 from sparse8.graph.node import Node
-from sparse8.graph.subgraphs import subgraph_session
+from sparse8.graph.subgraph_extraction import subgraph_session
 from sparse8.spec.network import ELEMENT_TYPES
 
 #: Weights stay 8-bit, for ONNX Runtime to fuse with their readers. The rest are not functions.

@@ -4,7 +4,7 @@ from onnx import TensorProto, ValueInfoProto
 
 from sparse8.graph.graph import Graph
 from sparse8.graph.node import Linear, Node
-from sparse8.graph.subgraphs import subgraph_model
+from sparse8.graph.subgraph_extraction import subgraph_model
 from sparse8.graph.tensor_types import UNDEFINED, TensorType, dtype_name, element_type
 from sparse8.onnx_runtime import Session
 from sparse8.spec.network import DOMAIN, tensor_spec

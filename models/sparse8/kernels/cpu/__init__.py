@@ -10,8 +10,8 @@ from sparse8.kernels.cpu.avx2 import AVX2
 from sparse8.kernels.cpu.avx512 import AVX512
 from sparse8.kernels.cpu.avx512vnni import AVX512_VNNI
 from sparse8.kernels.cpu.avxvnni import AVX_VNNI
+from sparse8.kernels.cpu.isa_interface import CpuPath
 from sparse8.kernels.cpu.neon import NEON
-from sparse8.kernels.cpu.path import CpuPath
 from sparse8.kernels.cpu.portable import PORTABLE
 
 #: Fastest first.

@@ -1,6 +1,6 @@
 """AVX2 without VNNI: Haswell, Zen and later."""
 
-from sparse8.kernels.cpu.path import CpuPath
+from sparse8.kernels.cpu.isa_interface import CpuPath
 from sparse8.kernels.cpu.x86 import (
     X86_64_V3,
     dot_with_sign_trick,

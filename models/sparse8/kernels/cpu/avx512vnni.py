@@ -1,6 +1,6 @@
 """AVX-512 with VNNI: Cascade Lake, Zen 4 and later."""
 
-from sparse8.kernels.cpu.path import CpuPath
+from sparse8.kernels.cpu.isa_interface import CpuPath
 from sparse8.kernels.cpu.x86 import X86_64_V4, dot_vnni, pick_bytes, pick_of_32
 
 AVX512_VNNI = CpuPath(

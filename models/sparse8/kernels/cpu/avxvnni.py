@@ -1,6 +1,6 @@
 """AVX2 with VNNI: Alder Lake and later."""
 
-from sparse8.kernels.cpu.path import CpuPath
+from sparse8.kernels.cpu.isa_interface import CpuPath
 from sparse8.kernels.cpu.x86 import X86_64_V3, dot_vnni, pick_bytes, pick_of_8
 
 AVX_VNNI = CpuPath(

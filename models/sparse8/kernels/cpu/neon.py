@@ -2,7 +2,7 @@
 
 from sparse8.kernels.compiler import llvm
 from sparse8.kernels.compiler.llvm import I8, I32, I64, Builder, Value
-from sparse8.kernels.cpu.path import CpuPath
+from sparse8.kernels.cpu.isa_interface import CpuPath
 
 
 def _dot(builder: Builder, sums: Value, x: Value, weights: Value) -> Value:

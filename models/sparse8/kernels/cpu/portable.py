@@ -2,7 +2,7 @@
 
 from sparse8.kernels.compiler import llvm
 from sparse8.kernels.compiler.llvm import I16, I32, Builder, Value
-from sparse8.kernels.cpu.path import CpuPath
+from sparse8.kernels.cpu.isa_interface import CpuPath
 
 
 def _halves(builder: Builder, vector: Value) -> tuple[Value, Value]:

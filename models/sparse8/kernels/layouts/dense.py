@@ -12,7 +12,7 @@ from sparse8.kernels.compiler.pointers import Ints, Longs, Shorts, Struct, align
 from sparse8.kernels.compiler.vector import broadcast, load, registers, store
 from sparse8.kernels.constants import LANES, MAX_TILE, SATURATES, STREAMS, SUMS_PITCH
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.simd import dot, dot_acc16, zeros
+from sparse8.kernels.cpu.simd_dispatch import dot, dot_acc16, zeros
 from sparse8.kernels.layouts.base import KernelOption, Layout, with_reading
 from sparse8.kernels.layouts.packing.channel_interleaving import merge_bands
 from sparse8.kernels.layouts.packing.int16_accumulation import (

@@ -16,7 +16,7 @@ from sparse8.kernels.compiler.pointers import Bytes, Ints, Longs, Shorts, local
 from sparse8.kernels.compiler.vector import broadcast, load, registers, store
 from sparse8.kernels.constants import LANES, SATURATES, STREAMS, STRIP, WIDE
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.simd import dot_acc16, dot_small, interleave, zeros
+from sparse8.kernels.cpu.simd_dispatch import dot_acc16, dot_small, interleave, zeros
 from sparse8.kernels.layouts.base import KernelOption
 from sparse8.kernels.layouts.packing.channel_interleaving import merge_bands
 from sparse8.kernels.layouts.packing.int16_accumulation import match_acc16_steps, zero_corrections

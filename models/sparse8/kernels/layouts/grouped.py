@@ -22,7 +22,7 @@ from sparse8.kernels.constants import (
     STRIP,
 )
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.simd import dot, dot_acc16, first_lanes, gather, spread, zeros
+from sparse8.kernels.cpu.simd_dispatch import dot, dot_acc16, first_lanes, gather, spread, zeros
 from sparse8.kernels.layouts.base import KernelOption
 from sparse8.kernels.layouts.packing.channel_interleaving import merge_bands
 from sparse8.kernels.layouts.packing.sliced_ellpack import (

@@ -25,7 +25,7 @@ from sparse8.kernels.compiler.pointers import (
 from sparse8.kernels.compiler.vector import load, registers, store
 from sparse8.kernels.constants import LANES, MAX_TILE, SATURATES, SUMS_PITCH, WIDE
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.simd import dot_small, nibbles, pick_bytes, zeros
+from sparse8.kernels.cpu.simd_dispatch import dot_small, nibbles, pick_bytes, zeros
 from sparse8.kernels.layouts.base import KernelOption, Layout, with_reading
 from sparse8.kernels.layouts.packing.int16_accumulation import MAX_LANE_SUM, zero_corrections
 from sparse8.kernels.layouts.packing.weight_groups import Groups, nonzero_weights

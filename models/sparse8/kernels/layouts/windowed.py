@@ -28,7 +28,7 @@ from sparse8.kernels.compiler.pointers import (
 from sparse8.kernels.compiler.vector import convert, load, registers, store
 from sparse8.kernels.constants import LANES, STREAMS, STRIP, SUMS_PITCH
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.simd import dot, pick, zeros
+from sparse8.kernels.cpu.simd_dispatch import dot, pick, zeros
 from sparse8.kernels.layouts.base import KernelOption, Layout, with_reading
 from sparse8.kernels.layouts.packing.channel_interleaving import UNROLL, WINDOW_STEPS, merge_bands
 from sparse8.kernels.layouts.packing.weight_groups import Groups

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sparse8.kernels.compiler.inexact_math import multiply_add
+from sparse8.kernels.compiler.fma_and_reductions import multiply_add
 from sparse8.kernels.compiler.jit import inlined
 from sparse8.kernels.compiler.pointers import Floats
 from sparse8.kernels.compiler.vector import broadcast, load, maximum, registers, reinterpret, store
 from sparse8.kernels.constants import LANES
-from sparse8.kernels.cpu.simd import transpose, zeros
+from sparse8.kernels.cpu.simd_dispatch import transpose, zeros
 
 #: A panel's lanes. With six rows of two registers, the sums fill twelve of AVX2's sixteen.
 TILE = 2 * LANES

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from sparse8.kernels.compiler.inexact_math import multiply_add
+from sparse8.kernels.compiler.fma_and_reductions import multiply_add
 from sparse8.kernels.compiler.jit import Stage, inlined
 from sparse8.kernels.compiler.pointers import Bytes, Floats, Ints, line_up, local, retyped
 from sparse8.kernels.compiler.vector import (
@@ -30,7 +30,7 @@ from sparse8.kernels.compiler.vector import (
 )
 from sparse8.kernels.constants import LANES, OK, OUTPUT_NOT_FINITE
 from sparse8.kernels.cpu import ISA
-from sparse8.kernels.cpu.simd import dot_acc16, dot_small, low_bytes, zeros
+from sparse8.kernels.cpu.simd_dispatch import dot_acc16, dot_small, low_bytes, zeros
 from sparse8.kernels.operators.attention import (
     FIRST_BIAS,
     KEYS,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparse8.kernels.compiler.inexact_math import multiply_add, total
+from sparse8.kernels.compiler.fma_and_reductions import multiply_add, total
 from sparse8.kernels.compiler.jit import Kernel, Stage, inlined
 from sparse8.kernels.compiler.pointers import Float32, Floats, Struct, claim, local, retyped
 from sparse8.kernels.compiler.vector import broadcast, load, maximum, store

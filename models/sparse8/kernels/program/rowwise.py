@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparse8.kernels.compiler.inexact_math import total
+from sparse8.kernels.compiler.fma_and_reductions import total
 from sparse8.kernels.compiler.jit import Stage, inlined
 from sparse8.kernels.compiler.pointers import Floats, retyped
 from sparse8.kernels.compiler.vector import (

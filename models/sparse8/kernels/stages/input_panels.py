@@ -21,7 +21,7 @@ from sparse8.kernels.compiler.vector import (
     store,
 )
 from sparse8.kernels.constants import LANES, WIDE
-from sparse8.kernels.cpu.simd import deinterleave, transpose, zeros
+from sparse8.kernels.cpu.simd_dispatch import deinterleave, transpose, zeros
 
 
 @inlined

@@ -15,7 +15,7 @@ from sparse8.kernels.compiler.vector import (
     store_first,
 )
 from sparse8.kernels.constants import FP32, INT8, LANES, OK, STRIP, SUMS_PITCH, WIDE
-from sparse8.kernels.cpu.simd import low_bytes, transpose, zeros
+from sparse8.kernels.cpu.simd_dispatch import low_bytes, transpose, zeros
 from sparse8.kernels.stages.activations import NONE, RELU, activate
 from sparse8.kernels.stages.rounding import clipped_steps
 from sparse8.kernels.stages.row_output import cannot_overflow, channel_terms, requantizes

@@ -18,8 +18,8 @@ from sparse8.advice import option
 from sparse8.errors import FormatError, shown
 from sparse8.spec.text import TextSettings
 from sparse8.text.tokenizer import SampleTokenizer
-from sparse8.torch.huggingface.pipeline import Pipeline
 from sparse8.torch.huggingface.pooling import last_token
+from sparse8.torch.huggingface.sentence_transformers_config import SentenceTransformersConfig
 from sparse8.torch.tracing import OnnxChecker, first_line, is_close, traced
 
 #: The lengths of the rows that are traced, and of a padded batch that is checked.
@@ -38,7 +38,11 @@ class WholeModel(nn.Module):
     """From token inputs, in order, to the outputs that the file will have."""
 
     def __init__(
-        self, model: nn.Module, pipeline: Pipeline, inputs: Sequence[str], outputs: Sequence[str]
+        self,
+        model: nn.Module,
+        pipeline: SentenceTransformersConfig,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
     ) -> None:
         super().__init__()
         self.model, self.pooling, self.head = model, pipeline.pooling, pipeline.head

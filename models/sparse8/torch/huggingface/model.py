@@ -17,9 +17,12 @@ from sparse8.spec.values import Array
 from sparse8.text.batching import calibration_inputs
 from sparse8.text.tokenizer import Sample, SampleTokenizer, TextTokenizer
 from sparse8.torch.huggingface.export import USUAL_TOKENS, WholeModel, export
-from sparse8.torch.huggingface.pipeline import Pipeline, read_pipeline
-from sparse8.torch.huggingface.python_tokenizer import PythonTokenizer
 from sparse8.torch.huggingface.repository import Repository, UnknownFileError
+from sparse8.torch.huggingface.sentence_transformers_config import (
+    SentenceTransformersConfig,
+    read_pipeline,
+)
+from sparse8.torch.huggingface.slow_tokenizer_adapter import PythonTokenizer
 
 #: By how an architecture's name ends.
 _HEADS: dict[str, Task] = {
@@ -101,14 +104,14 @@ class HuggingFaceModel:
         )
         return found.model
 
-    def _read_pipeline(self) -> Pipeline:
+    def _read_pipeline(self) -> SentenceTransformersConfig:
         if self._head in ("ForTokenClassification", "ForQuestionAnswering"):
-            return Pipeline()
+            return SentenceTransformersConfig()
         try:
             return read_pipeline(self._repository, self._config.model_type)
         except UnknownFileError:
             if self._head and self._config.num_labels > 1:  # transformers needs no more for it
-                return Pipeline()
+                return SentenceTransformersConfig()
             raise
 
     def _choose_loader(self) -> Any:

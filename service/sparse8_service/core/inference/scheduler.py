@@ -16,7 +16,7 @@ from time import monotonic
 
 from sparse8.errors import option
 from sparse8_service.core.inference.jobs import InferenceJob, RequestBatch
-from sparse8_service.core.inference.slowdown import Slowdown, Slowdowns
+from sparse8_service.core.inference.latency_estimator import Slowdown, Slowdowns
 from sparse8_service.errors import OverloadedError, QueueFullError
 from sparse8_service.process.executors import LONG_CALLS, Executor
 from sparse8_service.registry.models.interface import CallPlan, PackedModel, Tensors

@@ -12,7 +12,7 @@ from sparse8.formats.onnx.reader.qattention import split_qattention
 from sparse8.formats.weights import Weights
 from sparse8.graph import Graph, passes
 from sparse8.graph.constants import Constants
-from sparse8.graph.protos import names_in
+from sparse8.graph.proto_traversal import names_in
 from sparse8.spec import values
 from sparse8.spec.parameters import QParams
 from sparse8.spec.values import Array

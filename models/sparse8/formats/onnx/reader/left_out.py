@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from sparse8.graph import Graph, Node
-from sparse8.graph.protos import nested
+from sparse8.graph.proto_traversal import nested
 from sparse8.spec.network import subgraphs
 
 #: Where each product has its weight.

@@ -9,7 +9,7 @@ import numpy as np
 from sparse8.errors import FormatError, StateError, shown
 from sparse8.formats.chains.finder import ChainFinder
 from sparse8.formats.chains.folding import can_follow, fold
-from sparse8.formats.chains.operators import Operator
+from sparse8.formats.chains.operator_ir import Operator
 from sparse8.formats.contents import COMPRESS_HINT
 from sparse8.formats.limits import Limits
 from sparse8.formats.onnx.external_data import load_external_data
@@ -18,7 +18,7 @@ from sparse8.formats.onnx.reader.products import Product
 from sparse8.graph import Graph, Node, passes
 from sparse8.graph.constants import UnreadableError
 from sparse8.graph.node import node_label
-from sparse8.graph.protos import nested
+from sparse8.graph.proto_traversal import nested
 from sparse8.spec.network import DOMAIN, NetworkState, layer_node
 from sparse8.spec.state import LayerState
 

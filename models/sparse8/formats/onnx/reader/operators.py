@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from sparse8.errors import FormatError, shown
-from sparse8.formats.chains.operators import Bounds, Operator
+from sparse8.formats.chains.operator_ir import Bounds, Operator
 from sparse8.formats.onnx.reader.file_graph import FileGraph
 from sparse8.formats.onnx.reader.products import Products
 from sparse8.graph import FusedNode, Node

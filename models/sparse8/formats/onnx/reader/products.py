@@ -8,8 +8,8 @@ from typing import NoReturn
 import numpy as np
 
 from sparse8.errors import FormatError
-from sparse8.formats.chains.operators import Operator
-from sparse8.formats.onnx import matmul_integer
+from sparse8.formats.chains.operator_ir import Operator
+from sparse8.formats.onnx import matmul_integer_patterns
 from sparse8.formats.onnx.reader.file_graph import FileGraph
 from sparse8.formats.weights import SCALES_RULE, Weights
 from sparse8.graph import Node
@@ -185,12 +185,15 @@ class Products:
     def _integer(self, last: Node) -> Product | None:
         """MatMulInteger, with the nodes that prepare its input and scale its sums."""
         forms: list[tuple[Pattern, Callable[[Product, Mapping[str, str]], bool]]] = [
-            *((form, partial(self._dynamic, key)) for key, form in matmul_integer.DYNAMIC.items()),
-            (matmul_integer.OF_FLOATS, self._static),
-            (matmul_integer.OF_BYTES, self._static),
-            (matmul_integer.OF_BYTES_IN_TURN, self._static),
-            (matmul_integer.RESCALED, self._rescaled),
-            (matmul_integer.RESCALED_WITH_BIAS, self._rescaled),
+            *(
+                (form, partial(self._dynamic, key))
+                for key, form in matmul_integer_patterns.DYNAMIC.items()
+            ),
+            (matmul_integer_patterns.OF_FLOATS, self._static),
+            (matmul_integer_patterns.OF_BYTES, self._static),
+            (matmul_integer_patterns.OF_BYTES_IN_TURN, self._static),
+            (matmul_integer_patterns.RESCALED, self._rescaled),
+            (matmul_integer_patterns.RESCALED_WITH_BIAS, self._rescaled),
         ]
         for pattern, complete in forms:
             for match in matches(pattern, self._graph, last.outputs[0]):

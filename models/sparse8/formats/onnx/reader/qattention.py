@@ -5,7 +5,7 @@ from collections.abc import Callable
 from onnx import helper, parser
 
 from sparse8.graph import MICROSOFT_DOMAIN, Graph, Node
-from sparse8.graph.protos import unused_name
+from sparse8.graph.proto_traversal import unused_name
 
 _KEPT_ATTRIBUTES = "num_heads", "scale", "mask_filter_value", "unidirectional"
 #: From this opset on, Split must be told how many parts to make.

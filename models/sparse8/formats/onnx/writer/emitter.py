@@ -7,10 +7,10 @@ import numpy as np
 from onnx import GraphProto, helper, numpy_helper
 
 from sparse8.errors import FormatError
-from sparse8.formats.onnx import matmul_integer
+from sparse8.formats.onnx import matmul_integer_patterns
 from sparse8.graph.fusions.activations import SPELLED_OUT
 from sparse8.graph.matcher import Pattern
-from sparse8.graph.protos import unused_name
+from sparse8.graph.proto_traversal import unused_name
 from sparse8.spec.activations import ACTIVATIONS, NONE
 from sparse8.spec.call_resolution import LayerCall
 from sparse8.spec.parameters import ONNX_RULE, QParams, zero_point_shift
@@ -98,14 +98,16 @@ class Emitter:
         if not call.input_qparams:
             rule = "onnx" if call.options == ONNX_RULE else None
             key = ("row" if call.by_row else None, rule) if self._exact else (None, "onnx")
-            return self.pattern(matmul_integer.DYNAMIC[key], name, {"x": x, **weight})
+            return self.pattern(matmul_integer_patterns.DYNAMIC[key], name, {"x": x, **weight})
         dtype = np.uint8 if is_float else call.input_dtype
         qparams = self._qparams(f"{name}/input", call.input_qparams, dtype)
         if is_float and not self._exact:
             x = self.node("QuantizeLinear", [x, *qparams.values()], f"{name}/q")
         elif is_float:
-            return self.pattern(matmul_integer.OF_FLOATS, name, {"x": x, **qparams, **weight})
-        return self.pattern(matmul_integer.OF_BYTES, name, {"q": x, **qparams, **weight})
+            return self.pattern(
+                matmul_integer_patterns.OF_FLOATS, name, {"x": x, **qparams, **weight}
+            )
+        return self.pattern(matmul_integer_patterns.OF_BYTES, name, {"q": x, **qparams, **weight})
 
     def _weight(self, name: str, state: LayerState) -> dict[str, str]:
         """Only uint8 is exact: without VNNI, ONNX Runtime's sums with int8 weights saturate."""

@@ -7,10 +7,10 @@ import orjson
 from onnx import ModelProto, NodeProto, TensorProto, defs, helper, version_converter
 
 from sparse8.errors import FormatError, LimitError, shown
-from sparse8.formats.onnx.writer.contrib_operators import not_standard, standardize
+from sparse8.formats.onnx.writer.contrib_lowering import not_standard, standardize
 from sparse8.formats.onnx.writer.emitter import Emitter
 from sparse8.graph import Node
-from sparse8.graph.protos import STANDARD_DOMAINS, names_in, nested, standard_opset
+from sparse8.graph.proto_traversal import STANDARD_DOMAINS, names_in, nested, standard_opset
 from sparse8.spec.call_resolution import resolve
 from sparse8.spec.network import DOMAIN, NetworkState
 from sparse8.spec.state import LayerState

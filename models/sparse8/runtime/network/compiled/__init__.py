@@ -3,11 +3,11 @@
 The graph is traced for a single sample with no padding, whose length is a symbol. Reshapes and
 masks leave nothing behind. A graph with anything that no rule covers is not compiled.
 
-tensors    what a tensor is during the trace
-trace      the instructions and formulas so far, and how rules add to them
-rules/     one rule for each operator
-layout     cuts the instructions into phases, and gives each buffer its memory
-program    runs them on a piece of a batch
+tensors      what a tensor is during the trace
+trace        the instructions and formulas so far, and how rules add to them
+rules/       one rule for each operator
+memory_plan  cuts the instructions into phases, and gives each buffer its memory
+program      runs them on a piece of a batch
 """
 
 from collections.abc import Mapping

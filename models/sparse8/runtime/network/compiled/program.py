@@ -10,9 +10,9 @@ from sparse8.graph.dag import needed_for
 from sparse8.kernels.compiler.pointers import CACHE_LINE
 from sparse8.kernels.program import interpreter
 from sparse8.kernels.threads import THREAD_POOL
-from sparse8.runtime.network.compiled.layout import Layout, phases_of
+from sparse8.runtime.network.compiled.memory_plan import MemoryPlan, phases_of
 from sparse8.runtime.network.compiled.tensors import Formula, Rows
-from sparse8.runtime.network.compiled.trace import Output, Trace
+from sparse8.runtime.network.compiled.trace import Trace, TracedOutput
 from sparse8.runtime.network.limits import OPTIMISM, CallBudget
 from sparse8.runtime.network.profiling import Stopwatch
 from sparse8.spec.values import Array
@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 
 
 class Program:
-    def __init__(self, trace: Trace, outputs: Mapping[str, Output]) -> None:
+    def __init__(self, trace: Trace, outputs: Mapping[str, TracedOutput]) -> None:
         self.outputs = outputs
         buffers: list[Any] = [output.buffer for output in outputs.values()]
         self._steps = needed_for(buffers, trace.steps)  # type: ignore[type-var]
@@ -48,7 +48,7 @@ class Program:
         self._inputs = list(dict.fromkeys(reads))
         self._formulas = _needed(self._inputs, trace.formulas)
         self._given = [*self._inputs, *buffers]
-        self._layout = Layout(phases_of(self._steps), self._given)
+        self._layout = MemoryPlan(phases_of(self._steps), self._given)
         self._give, self._run_phases = interpreter.give.call, interpreter.run_phases.call
 
         operations = [step.operation for step in self._steps]
@@ -66,8 +66,8 @@ class Program:
         self.nbytes = sum(copies.values())
 
     @cached_property
-    def _step_by_step(self) -> Layout:
-        return Layout([[step] for step in self._steps], self._given)
+    def _step_by_step(self) -> MemoryPlan:
+        return MemoryPlan([[step] for step in self._steps], self._given)
 
     def run(
         self, piece: Piece, outputs: list[Array], budget: CallBudget, watch: Stopwatch | None

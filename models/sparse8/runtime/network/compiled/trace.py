@@ -31,7 +31,7 @@ from sparse8.spec.values import Array
 _MOST_COLUMNS = 2**24
 
 
-class Step(NamedTuple):
+class TracedOp(NamedTuple):
     """An instruction, before its operands have addresses."""
 
     operation: Operation
@@ -40,7 +40,7 @@ class Step(NamedTuple):
     writes: tuple[Buffer, ...]
 
 
-class Output(NamedTuple):
+class TracedOutput(NamedTuple):
     buffer: Buffer
     #: Of one row.
     shape: tuple[int, ...]
@@ -58,9 +58,9 @@ class Trace:
         self.uses = {use.output: use for use in state.uses}
         #: If not, the "tokens" are a batch's samples, which nothing may mix or count.
         self.has_sequences = mask is not None
-        self.steps: list[Step] = []
+        self.steps: list[TracedOp] = []
         self.formulas: list[Formula] = []
-        self.producers: dict[Source, Step] = {}
+        self.producers: dict[Source, TracedOp] = {}
         #: The tensor that is being traced, which names its steps.
         self.name = ""
         self._views: dict[str, View] = {}
@@ -184,15 +184,15 @@ class Trace:
 
     def emit(self, operation: Operation, reads: Sequence[Source], rows: Rows, width: int) -> Buffer:
         """An instruction that writes one buffer of floats."""
-        self.add(Step(operation, self.name, tuple(reads), (Buffer(rows, width),)))
+        self.add(TracedOp(operation, self.name, tuple(reads), (Buffer(rows, width),)))
         return self.steps[-1].writes[0]
 
-    def add(self, step: Step) -> None:
+    def add(self, step: TracedOp) -> None:
         self._spend(sum(buffer.width for buffer in step.writes))
         self.steps.append(step)
         self.producers |= dict.fromkeys(step.writes, step)
 
-    def output(self, spec: TensorSpec) -> Output:
+    def output(self, spec: TensorSpec) -> TracedOutput:
         view, self.name = self[spec.name], spec.name
         source = self.operand(view)
         leading = self.has_sequences + (source.rows == Rows.TOKEN)
@@ -206,4 +206,4 @@ class Trace:
             or self.once(("output", source), lambda: spec) is not spec
         ):
             source = self._copy(source, np.arange(math.prod(shape)))
-        return Output(source, shape)
+        return TracedOutput(source, shape)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sparse8.errors import Sparse8Error
 from sparse8.graph import Graph, Node
 from sparse8.graph.node import unfused
-from sparse8.graph.subgraphs import subgraph_session
+from sparse8.graph.subgraph_extraction import subgraph_session
 from sparse8.kernels.threads import THREAD_POOL
 from sparse8.onnx_runtime import Session
 from sparse8.runtime.network.limits import CallBudget

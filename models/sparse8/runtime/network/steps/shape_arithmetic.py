@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from sparse8.graph import Graph, Node
-from sparse8.graph.subgraphs import subgraph_model
+from sparse8.graph.subgraph_extraction import subgraph_model
 from sparse8.onnx_runtime import Session
 from sparse8.runtime.network.limits import CallBudget
 from sparse8.runtime.network.steps.step import Step, Tensors

@@ -21,7 +21,7 @@ from sparse8.runtime.network.compiled.tensors import (
     fixed,
     require,
 )
-from sparse8.runtime.network.compiled.trace import Step, Trace
+from sparse8.runtime.network.compiled.trace import Trace, TracedOp
 
 
 def _attention(trace: Trace, node: Node) -> View:
@@ -96,7 +96,7 @@ def _first_of_layer(trace: Trace, y: Source) -> Buffer:
     return _for_each_sample(trace, layer, *_for_each_sample(trace, quantize, first))[0]
 
 
-def _for_each_sample(trace: Trace, step: Step, *reads: Buffer) -> tuple[Buffer, ...]:
+def _for_each_sample(trace: Trace, step: TracedOp, *reads: Buffer) -> tuple[Buffer, ...]:
     """The step again, with these in place of its first operands."""
     writes = tuple(replace(buffer, rows=Rows.SAMPLE) for buffer in step.writes)
     trace.add(step._replace(reads=(*reads, *step.reads[len(reads) :]), writes=writes))

@@ -9,7 +9,7 @@ from sparse8.kernels.program import layers, rowwise
 from sparse8.kernels.structs import RowQuantization
 from sparse8.runtime.network.compiled.rules.arithmetic import combine
 from sparse8.runtime.network.compiled.tensors import Buffer, Constant, Source, View, require
-from sparse8.runtime.network.compiled.trace import Step, Trace
+from sparse8.runtime.network.compiled.trace import Trace, TracedOp
 from sparse8.runtime.network.steps.linear import plan_of
 from sparse8.runtime.plans import LayerPlan
 
@@ -38,7 +38,7 @@ def _quantize(trace: Trace, x: Source, plan: LayerPlan) -> tuple[Buffer, ...]:
         reads = *(_undo(trace, scaled[0], "Sub") or no_shifts), scaled[1]
     writes = Buffer(x.rows, x.width, 1), Buffer(x.rows, 1, RowQuantization.dtype.itemsize)
     operation = layers.quantize(plan.quantization, plan.call.options, x.width)
-    trace.add(Step(operation, trace.name, reads, writes))
+    trace.add(TracedOp(operation, trace.name, reads, writes))
     return writes
 
 

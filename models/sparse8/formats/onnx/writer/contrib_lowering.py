@@ -3,8 +3,8 @@
 from onnx import helper
 
 from sparse8.errors import FormatError, shown
+from sparse8.formats.onnx.writer.decompositions import FORMS
 from sparse8.formats.onnx.writer.emitter import Emitter
-from sparse8.formats.onnx.writer.fused_operators import FORMS
 from sparse8.graph import MICROSOFT_DOMAIN, Node
 from sparse8.graph.matcher import Pattern
 

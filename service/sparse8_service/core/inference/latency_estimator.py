@@ -1,4 +1,4 @@
-"""GilQueue a model's own cost estimate into seconds on this machine, under its present load."""
+"""Turns a model's own cost estimate into seconds on this machine, under its present load."""
 
 from collections import deque
 from statistics import median_low

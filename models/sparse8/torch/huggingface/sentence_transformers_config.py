@@ -21,7 +21,7 @@ _POOLED = "sentence_embedding"
 
 
 @dataclass
-class Pipeline:
+class SentenceTransformersConfig:
     """As it is by default, it stands for a model that only transformers has saved."""
 
     pooling: Pooling | None = None
@@ -39,13 +39,13 @@ class Pipeline:
     default_prompt_name: str | None = None
 
 
-def read_pipeline(repository: Repository, model_type: str) -> Pipeline:
+def read_pipeline(repository: Repository, model_type: str) -> SentenceTransformersConfig:
     modules = repository.json("modules.json")
     if not modules:
-        return Pipeline()
+        return SentenceTransformersConfig()
     if _kind(modules[0]) != "Transformer" or modules[0]["path"]:
         raise _unsupported(modules[0])
-    pipeline = Pipeline()
+    pipeline = SentenceTransformersConfig()
     _read_encoder_settings(pipeline, repository, model_type)
     for module in modules[1:]:
         _add_module(pipeline, module, repository)
@@ -60,7 +60,9 @@ def read_pipeline(repository: Repository, model_type: str) -> Pipeline:
     return pipeline
 
 
-def _read_encoder_settings(pipeline: Pipeline, repository: Repository, model_type: str) -> None:
+def _read_encoder_settings(
+    pipeline: SentenceTransformersConfig, repository: Repository, model_type: str
+) -> None:
     settings = repository.json("sentence_bert_config.json")
     if not settings and model_type in _OLDER_SETTINGS:
         settings = repository.json(f"sentence_{model_type}_config.json")
@@ -95,7 +97,9 @@ def _unsupported(module: Mapping[str, str]) -> FormatError:
     )
 
 
-def _add_module(pipeline: Pipeline, module: Mapping[str, str], repository: Repository) -> None:
+def _add_module(
+    pipeline: SentenceTransformersConfig, module: Mapping[str, str], repository: Repository
+) -> None:
     kind, folder = _kind(module), module["path"]
     if (kind == "Pooling") != (pipeline.pooling is None):
         raise _unsupported(module)

@@ -19,14 +19,14 @@ from sparse8.kernels.program.instructions import (
 )
 from sparse8.kernels.program.interpreter import Phase, ProgramRecord
 from sparse8.runtime.network.compiled.tensors import Buffer, Constant, Rows, Source
-from sparse8.runtime.network.compiled.trace import Step
+from sparse8.runtime.network.compiled.trace import TracedOp
 from sparse8.spec.values import Array
 
 
-def phases_of(steps: Sequence[Step]) -> list[list[Step]]:
+def phases_of(steps: Sequence[TracedOp]) -> list[list[TracedOp]]:
     """Neighbours that run on tiles of the same rows share one."""
 
-    def kind(step: Step) -> Any:
+    def kind(step: TracedOp) -> Any:
         return step.writes[0] if step.operation.parts else step.writes[0].rows
 
     return [list(group) for _, group in groupby(steps, kind)]
@@ -49,10 +49,10 @@ class _Space:
         self._free[size].append(offset)
 
 
-class Layout:
+class MemoryPlan:
     """The interpreter's records. `given` lists the arrays that each call supplies."""
 
-    def __init__(self, phases: Sequence[Sequence[Step]], given: Sequence[Source]) -> None:
+    def __init__(self, phases: Sequence[Sequence[TracedOp]], given: Sequence[Source]) -> None:
         self.phases = phases
         self._kept_alive: list[Array] = []
         self._places = {source: (GIVEN, index) for index, source in enumerate(given)}
@@ -76,7 +76,7 @@ class Layout:
 
     def _place_buffers(self) -> None:
         """Threads are at different steps of a phase, so the piece's buffers last until its end."""
-        last_use: dict[Source, tuple[int, Step]] = {}
+        last_use: dict[Source, tuple[int, TracedOp]] = {}
         for index, steps in enumerate(self.phases):
             last_use |= {x: (index, step) for step in steps for x in (*step.reads, *step.writes)}
         for index, steps in enumerate(self.phases):
@@ -101,7 +101,7 @@ class Layout:
         self._kept_alive.append(array)
         return array
 
-    def _phase(self, steps: Sequence[Step]) -> Array:
+    def _phase(self, steps: Sequence[TracedOp]) -> Array:
         return Phase.new(
             instructions=self._kept(np.concatenate([self._instruction(step) for step in steps])),
             count=len(steps),
@@ -109,7 +109,7 @@ class Layout:
             per_sample=steps[0].writes[0].rows == Rows.SAMPLE,
         )
 
-    def _instruction(self, step: Step) -> Array:
+    def _instruction(self, step: TracedOp) -> Array:
         operation = step.operation
         sources = *map(Constant, operation.constants), *step.reads, *step.writes
         return Instruction.new(

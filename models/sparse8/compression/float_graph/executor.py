@@ -13,7 +13,7 @@ from sparse8.compression.float_graph import derivatives
 from sparse8.compression.float_graph.gelu import gelu
 from sparse8.compression.float_graph.graph import FloatGraph, Layers
 from sparse8.graph import Graph, Linear, Node
-from sparse8.graph.subgraphs import subgraph_session
+from sparse8.graph.subgraph_extraction import subgraph_session
 from sparse8.onnx_runtime import Session
 from sparse8.spec.activations import GELU, NONE, RELU
 from sparse8.spec.float_layer import FloatLayer
@@ -90,7 +90,7 @@ class _Subgraph:
             tensors.update(zip(self._writes, results, strict=True))
 
 
-class Program:
+class FloatExecutor:
     def __init__(self, source: FloatGraph) -> None:
         self.graph = graph = source.graph
         #: The tensors whose values depend on a layer's weights.
