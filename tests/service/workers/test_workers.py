@@ -37,7 +37,9 @@ from tests.service.workers.churn import Churn, replace_a_worker, worker_ids
 
 @pytest.fixture(scope="module")
 def pair():
-    with running_server("--workers=2", "--grpc-port=0", "--example") as server:
+    with running_server(
+        "--workers=2", "--grpc-port=0", "--example", "--max-queue-bytes=8MB"
+    ) as server:
         yield server
 
 
@@ -108,6 +110,20 @@ def test_the_page_the_statistics_and_the_metrics_agree_with_the_clients(pair, na
             connection.request("POST", f"/v2/models/{name}/versions/1/infer", headers=headers)
             return connection.getresponse().status
 
+    def behind_a_slow_sender(http, other):
+        """A body that is never finished fills the queue of the worker that `http` reaches."""
+        rows = np.zeros((100_000, 4), np.float32)
+        with closing(HTTPConnection(urlsplit(pair.url).netloc)) as slow:
+            with paused(other):
+                slow.request("GET", "/v2")
+                slow.getresponse().read()
+            headers = {"Content-Length": "10000000", "Inference-Header-Content-Length": "100"}
+            slow.request("POST", "/v2/models/example/infer", bytes(9_000_000), headers)
+            eventually(lambda: metric(http, "sparse8_queue_bytes") >= 9_000_000)
+            status = http.post(f"/v2/models/{sound}/infer", **request_of(rows, binary=True))
+        eventually(lambda: metric(http, "sparse8_queue_bytes") == 0)
+        return status.status_code
+
     (folder := Path(pair.store, "models", name)).mkdir()
     (folder / "1.safetensors").write_bytes(file_of(marked(1)))
     (folder / "2.safetensors").write_bytes(b"damaged")
@@ -120,13 +136,15 @@ def test_the_page_the_statistics_and_the_metrics_agree_with_the_clients(pair, na
             statuses[post(http, sound, np.zeros(5, np.float32)).status_code] += 1
             statuses[ask(http, name).status_code] += 1
             statuses[ask(http, f"{name}/versions/3").status_code] += 1
+        for http, other in zip(both, worker_ids(pair)[:-3:-1], strict=True):
+            statuses[behind_a_slow_sender(http, other)] += 1
         with dial(pair) as rpc:
             assert refusal_of(rpc.infer, name, np.zeros(4, np.float32))[0] == "DATA_LOSS"
-        assert statuses == {200: 2, 400: 2, 404: 2, 413: 2, 500: 2}
+        assert statuses == {200: 2, 400: 2, 404: 2, 413: 2, 500: 2, 503: 2}
         for http in both:
-            assert shown(http) == in_statistics(http) == [(2, 4), (0, 3)]
+            assert shown(http) == in_statistics(http) == [(2, 6), (0, 3)]
             assert metric(http, "sparse8_request_seconds_count", model=name) == 2
-            assert metric(http, "sparse8_model_failures_total", model=name) == 7
+            assert metric(http, "sparse8_model_failures_total", model=name) == 9
 
 
 def test_a_network_is_staged_promoted_and_rolled_back_with_no_failed_call(pair, name):
