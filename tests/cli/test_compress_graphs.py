@@ -155,6 +155,14 @@ def test_the_verdict_comes_first_and_ends_with_a_command_that_prunes(cli):
 
 
 @pytest.fixture
+def ctrl_c():
+    """A job in a shell's background starts with it ignored, and so would its children."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
 def earlier():
     Path("small.safetensors").write_text("earlier work")
     before = set(Path().iterdir())
@@ -170,7 +178,7 @@ def test_a_missed_floor_exits_1_and_writes_nothing(cli, earlier):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_while_it_judges_writes_nothing(cli, earlier, monkeypatch, stop):
+def test_a_signal_while_it_judges_writes_nothing(cli, earlier, ctrl_c, monkeypatch, stop):
     monkeypatch.setattr(
         "sparse8.compression.evaluate.baselines.medians", lambda *_: signal.raise_signal(stop)
     )
@@ -185,7 +193,7 @@ def test_a_crash_while_it_plots_writes_nothing(cli, earlier, monkeypatch):
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows ends a process at once")
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_recovery_early_and_keeps_its_work(stop):
+def test_a_signal_ends_recovery_early_and_keeps_its_work(ctrl_c, stop):
     line = "compress mlp.onnx --calibration x.npy --sparsity 0.8 --recover 4 -o small.json --json"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-m", "sparse8_cli", *line.split()], **pipes) as process:
