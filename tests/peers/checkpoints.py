@@ -7,6 +7,7 @@ from torch import nn
 
 from sparse8 import formats
 from sparse8.advice import recorded_warnings
+from sparse8.spec import ACTIVATIONS
 
 
 def _lightning(net, path):
@@ -69,5 +70,6 @@ def gap(layers, net):
         expected = net(x).numpy()
     found = x.numpy()
     for layer in layers:
-        found = layer(found)
+        product = found @ layer.weight.T + (0 if layer.bias is None else layer.bias)
+        found = ACTIVATIONS[layer.activation].function(product)
     return np.abs(found - expected).max() / (np.abs(expected).max() or 1)
