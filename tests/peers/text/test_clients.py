@@ -1,8 +1,12 @@
 """Other people's clients, with only a URL and a model's name set."""
 
+import json
+import sys
+
 import numpy as np
 import pytest
 
+from tests.deployed import run
 from tests.text.models import texts
 from tests.text.serving import MODELS
 from tests.text.serving import text_server as text_server
@@ -87,17 +91,25 @@ def test_haystack(url):
     assert [each.content for each in ranked] == [TEXTS[index] for index in BEST]
 
 
+TRITON_CLIENT = """
+import importlib, json, sys
+import numpy as np
+
+transport, address, columns = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+triton = importlib.import_module(f"tritonclient.{transport}")
+inputs = [triton.InferInput(name, [3], "BYTES") for name in columns]
+for tensor, column in zip(inputs, columns.values(), strict=True):
+    tensor.set_data_from_numpy(np.array([text.encode() for text in column], object))
+with triton.InferenceServerClient(address) as client:
+    print(json.dumps(client.infer("rerank", inputs).as_numpy("logits").tolist()))
+"""
+
+
 @pytest.mark.parametrize("transport", ["http", "grpc"])
 def test_tritonclient(text_server, transport):
-    import importlib
-
-    triton = importlib.import_module(f"tritonclient.{transport}")
+    """In a process of its own, as KServe's client defines the same protobuf messages."""
     address = text_server.grpc if transport == "grpc" else text_server.url.removeprefix("http://")
     columns = {"text": ["plot"] * 3, "text_pair": ["Café 東京", "", "a film " * 99]}
-    inputs = [triton.InferInput(name, [3], "BYTES") for name in columns]
-    for tensor, column in zip(inputs, columns.values(), strict=True):
-        tensor.set_data_from_numpy(np.array([text.encode() for text in column], object))
-    with triton.InferenceServerClient(address) as client:
-        logits = client.infer("rerank", inputs).as_numpy("logits")
+    printed = run(sys.executable, "-c", TRITON_CLIENT, transport, address, json.dumps(columns))
     expected = MODELS["rerank"].rerank("plot", columns["text_pair"], raw_scores=True)
-    assert_close(logits[:, 0], expected)
+    assert_close(np.float32(json.loads(printed))[:, 0], expected)
