@@ -22,11 +22,12 @@ def _measure_here(library, path):
     def state():
         return np.array([psutil.Process().memory_info().rss, perf_counter()])
 
-    inputs = dict.fromkeys(("input_ids", "attention_mask"), np.ones((1, 128), np.int64))
     start = state()
     load = getattr(import_module(library), LOADERS[library])
     imported = state()
     model = load(path)
+    declared = model.inputs if callable(model) else model.get_inputs()
+    inputs = {each.name: np.ones((1, 128), np.int64) for each in declared}
     model(inputs) if callable(model) else model.run(None, inputs)
     return {"import": (imported - start).tolist(), "model": (state() - imported).tolist()}
 
