@@ -6,11 +6,13 @@ PEERS := .venv-peers/bin
 DEPLOY := .venv-deploy/bin
 PROGRAMS := .cache/programs
 FLOORS := build/floors.txt
+# These start many servers, which takes as long as all of `make test`.
+SERVER_TESTS := tests/service tests/examples
 # What the targets for other versions of the dependencies run. TESTS=... runs others.
 LOWEST_TESTS := tests/release
 TORCH_TESTS := $(addprefix tests/peers/test_,torch_adapter.py saved_modules.py hugging_face.py)
 
-.PHONY: run kernels test lint test-peers test-paths test-paths-quick test-emulated test-neon \
+.PHONY: run kernels test test-server lint test-peers test-paths test-paths-quick test-emulated test-neon \
 	test-install test-lowest test-lowest-extras test-newest-torch test-container test-cluster \
 	test-churn soak bench bench-models bench-http bench-overload bench-accuracy lock
 
@@ -22,7 +24,10 @@ kernels: .venv-dev/ready
 	$(DEV)/python -c 'import sparse8.kernels; sparse8.kernels.warm_up()'
 
 test: kernels
-	$(DEV)/pytest --numprocesses=3 --dist=loadfile
+	$(DEV)/pytest --numprocesses=3 --dist=loadfile $(addprefix --ignore=,$(SERVER_TESTS))
+
+test-server: kernels
+	$(DEV)/pytest --numprocesses=3 --dist=loadfile $(SERVER_TESTS)
 
 lint: .venv-dev/ready
 	$(DEV)/ruff check
@@ -72,7 +77,7 @@ test-container: .venv-deploy/ready
 test-cluster: .venv-deploy/ready $(PROGRAMS)/ready
 	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" tests/cluster/isolated $(DEPLOY)/pytest tests/cluster
 
-# 300 swaps and 20 killed workers under load. `make test` has a small version.
+# 300 swaps and 20 killed workers under load. `make test-server` has a small version.
 test-churn: .venv-dev/ready
 	$(DEV)/python -m tests.service.workers.churn
 
