@@ -222,28 +222,29 @@ def _mix(values: Ints, features: int, groups: int, weights: Ints, out: Ints) -> 
 
 @Stage
 def attend_int8(jobs: AttentionJob) -> int:
-    """For a job of one head, with keys and values of one size, and at most one bias."""
+    """For a job of one head, with at most one bias."""
     job = jobs[0]
-    count, features, strides = job.key_count, job.key_features, job.strides
+    count, features, strides = job.key_count, job.value_features, job.strides
+    key_features = job.key_features
     rows = count + _HEIGHT + SPARE_ROWS
     scores = retyped(line_up(job.scratch), np.float32)
     panel = scores + rows * TILE
-    keys = retyped(panel + (features + SPARE_ROWS) * TILE, np.int32)
-    values = keys + rows * (features >> 2)
+    keys = retyped(panel + (max(features, key_features) + SPARE_ROWS) * TILE, np.int32)
+    values = keys + rows * (key_features >> 2)
     key_steps, value_steps = local(np.float32, MAX_FEATURES), local(np.float32, MAX_FEATURES)
     middles, value_totals = local(np.float32, MAX_FEATURES), local(np.int32, MAX_FEATURES)
     steps, totals, lost = local(np.float32, TILE), local(np.float32, TILE), local(np.float32, TILE)
 
     key_bytes, terms = retyped(keys, np.uint8), (value_steps, middles, value_totals)
-    _quantize_keys(job.keys, strides[4 * KEYS + 3], count, features, key_steps, key_bytes)
+    _quantize_keys(job.keys, strides[4 * KEYS + 3], count, key_features, key_steps, key_bytes)
     _quantize_values(job.values, strides[4 * VALUES + 2], count, features, terms, values)
     poison, share = broadcast(np.float32(0), TILE), np.float32(1 / count)
     for first in range(0, job.query_count, TILE):
         lanes, pitch = min(TILE, job.query_count - first), strides[4 * QUERIES + 2]
-        to_panel(job.queries + first * pitch, pitch, lanes, features, panel)
-        _quantize_queries(panel, features, key_steps, steps)
+        to_panel(job.queries + first * pitch, pitch, lanes, key_features, panel)
+        _quantize_queries(panel, key_features, key_steps, steps)
         store(steps, load(steps, TILE) * job.scale)
-        _score(keys, count, features >> 2, retyped(panel, np.int32), steps, scores)
+        _score(keys, count, key_features >> 2, retyped(panel, np.int32), steps, scores)
         if job.bias_count:
             pitch = strides[4 * FIRST_BIAS + 2]
             add_to_panel(job.first_bias + first * pitch, pitch, lanes, count, scores)

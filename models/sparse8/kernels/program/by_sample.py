@@ -30,13 +30,14 @@ _STRIDES = 4 * (FIRST_BIAS + 1)
 _new_job = local_record(AttentionJob)
 
 
-def attention(heads: int, features: int, scale: float, in_int8: bool) -> Operation:
+def attention(heads: int, widths: tuple[int, int], scale: float, in_int8: bool) -> Operation:
     """Queries, keys, values and perhaps a bias -> the heads' outputs, side by side.
 
-    The queries may be those of the first tokens alone, with a row for each sample. The bias is
-    `[head][key - query + longest - 1]`.
+    `widths` are those of a head's keys and values. The queries may be those of the first tokens
+    alone, with a row for each sample. The bias is `[head][key - query + longest - 1]`.
     """
-    fits_int8 = in_int8 and features % FEATURE_UNIT == 0 and features <= MAX_FEATURES
+    features = max(widths)
+    fits_int8 = in_int8 and features <= MAX_FEATURES and not any(x % FEATURE_UNIT for x in widths)
     helpers = float_attention.attend.address, int8_attention.attend_int8.address if fits_int8 else 0
 
     def scratch_bytes(tokens: int) -> int:
@@ -51,7 +52,7 @@ def attention(heads: int, features: int, scale: float, in_int8: bool) -> Operati
         scale,
         parts=heads,
         scratch_bytes=scratch_bytes,
-        seconds_a_pair=2 * heads * features * _SECONDS_A_PRODUCT,
+        seconds_a_pair=heads * sum(widths) * _SECONDS_A_PRODUCT,
     )
 
 
@@ -67,32 +68,35 @@ def _copy_head(source: Floats, pitch: int, rows: int, features: int, out: Floats
 @Stage
 def _attend(tasks: Task) -> int:
     task, instruction, jobs = tasks[0], tasks[0].instruction[0], _new_job()
-    job, last, width = jobs[0], instruction.operand_count - 1, width_of(tasks, 0)
-    tokens, features = task.rows, width // instruction.code
-    first = task.part * features
+    job, last, tokens = jobs[0], instruction.operand_count - 1, task.rows
+    key_pitch, value_pitch = width_of(tasks, 0), width_of(tasks, 2)
+    key_features, value_features = key_pitch // instruction.code, value_pitch // instruction.code
+    first_key, first_value = task.part * key_features, task.part * value_features
     job.claimed_heads, job.claimed_scratch, job.batches, job.heads = 0, 0, 1, 1
     job.query_count = 1 if instruction.operands[0].per_sample else tokens
-    job.key_count, job.key_features, job.value_features = tokens, features, features
+    job.key_count, job.key_features, job.value_features = tokens, key_features, value_features
     job.scale, job.has_kept, job.bias_count = instruction.number, 0, last - 3
-    job.queries, job.keys = floats_of(tasks, 0) + first, floats_of(tasks, 1) + first
-    job.values, job.out = floats_of(tasks, 2) + first, floats_of(tasks, last) + first
+    job.queries, job.keys = floats_of(tasks, 0) + first_key, floats_of(tasks, 1) + first_key
+    job.values, job.out = floats_of(tasks, 2) + first_value, floats_of(tasks, last) + first_value
     job.first_bias = floats_of(tasks, 3) + (task.part * (2 * task.longest - 1) + task.longest - 1)
-    job.out_pitch, job.scratch, job.scratch_floats = width, task.scratch, 0
+    job.out_pitch, job.scratch, job.scratch_floats = value_pitch, task.scratch, 0
 
-    stage, pitch = instruction.helpers[0], width
+    stage, query_pitch = instruction.helpers[0], key_pitch
     if instruction.helpers[1] and FEWEST_INT8_TOKENS <= job.query_count <= MAX_KEYS:
         stage = instruction.helpers[1]
     elif job.query_count >= _MANY_QUERIES:
         copies = retyped(task.scratch, np.float32)
-        job.keys = _copy_head(job.keys, width, tokens, features, copies)
-        job.values = _copy_head(job.values, width, tokens, features, copies + tokens * features)
-        job.scratch, pitch = task.scratch + 8 * tokens * features, features
+        job.keys = _copy_head(job.keys, key_pitch, tokens, key_features, copies)
+        copies = copies + tokens * key_features
+        job.values = _copy_head(job.values, value_pitch, tokens, value_features, copies)
+        job.scratch = task.scratch + 4 * tokens * (key_features + value_features)
+        key_pitch, value_pitch = key_features, value_features
 
     strides = job.strides = local(np.int64, _STRIDES)
     for at in range(_STRIDES):
         strides[at] = 1
-    strides[4 * QUERIES + 2], strides[4 * FIRST_BIAS + 2] = width, -1
-    strides[4 * KEYS + 3] = strides[4 * VALUES + 2] = pitch
+    strides[4 * QUERIES + 2], strides[4 * FIRST_BIAS + 2] = query_pitch, -1
+    strides[4 * KEYS + 3], strides[4 * VALUES + 2] = key_pitch, value_pitch
     return int(invoke(stage, jobs))
 
 

@@ -34,7 +34,9 @@ def _attention(trace: Trace, node: Node) -> View:
     require(shape in ((1, heads, Axis.TOKEN, features), (heads, Axis.TOKEN, features)))
     transposed = (*shape[:-2], features, Axis.TOKEN)
     require(keys.shape == (shape if fusion.is_onnx_operator else transposed))
-    require(values.shape == shape and (len(shape) == 4 or not fusion.is_onnx_operator))
+    value_features = fixed(values.shape)[-1]
+    require(values.shape == (*shape[:-1], value_features))
+    require(len(shape) == 4 or not fusion.is_onnx_operator)
 
     scores = (*shape[:-2], Axis.QUERY, Axis.KEY)
     if fusion.condition:
@@ -46,10 +48,10 @@ def _attention(trace: Trace, node: Node) -> View:
     tables = [_by_distance(trace, bias, scores) for bias in biases if bias.uniform != 0]
     require(len(tables) <= 1)
 
-    in_int8 = bool(trace.state.metadata.int8_attention)
-    operation = by_sample.attention(heads, features, _scale(trace, fusion, features), in_int8)
+    in_int8, scale = bool(trace.state.metadata.int8_attention), _scale(trace, fusion, features)
+    operation = by_sample.attention(heads, (features, value_features), scale, in_int8)
     reads = [*map(trace.operand, (queries, keys, values)), *tables]
-    return View.of(trace.emit(operation, reads, Rows.TOKEN, heads * features), shape)
+    return View.of(trace.emit(operation, reads, Rows.TOKEN, heads * value_features), values.shape)
 
 
 def _scale(trace: Trace, fusion: Attention, features: int) -> float:
