@@ -6,7 +6,8 @@ matcher                  finds a pattern of operators, and replaces it with one 
 passes/                  type inference, constant folding, and the removal of needless nodes
 fusions/                 attention, layer norm, activations and elementwise runs, one file each
 analysis/                facts about a graph, found without changing it
-subgraph_extraction                runs some of a graph's nodes on ONNX Runtime
+cascade                  writes and finds the choice between a cheap model and an exact one
+subgraph_extraction      runs some of a graph's nodes on ONNX Runtime
 input_rules              checks a call's inputs against the graph
 """
 

@@ -8,8 +8,9 @@ from sparse8.runtime.files import build
 from sparse8.runtime.layer import SparseLinear
 from sparse8.runtime.malloc_trim import trim_heap
 from sparse8.runtime.model import Model
-from sparse8.runtime.network.engine import Network, NetworkPlan
+from sparse8.runtime.network.engine import Network
 from sparse8.runtime.network.profiling import StepTime
+from sparse8.runtime.network.runners import NetworkPlan
 from sparse8.runtime.plans import Plan
 from sparse8.runtime.quantization import choose_qparams, dequantize, min_max
 from sparse8.runtime.text_model import TextModel

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sparse8.errors import StateError, TensorError
-from sparse8.runtime.network.engine import Network, NetworkPlan
+from sparse8.runtime.network.engine import Network
+from sparse8.runtime.network.runners import NetworkPlan
 from sparse8.spec.network import NetworkState
 from sparse8.spec.values import Array
 from sparse8.text.batching import calibration_inputs

@@ -1,6 +1,7 @@
 """Runs a network: as one compiled program if it can, or else as steps with ONNX Runtime between.
 
-engine      `Network`, which checks a call and chooses how to run it
+engine      `Network`, which checks a call
+runners     choose how to run it, on one graph or on a cascade's two
 batches     drops a batch's padding, and cuts it into pieces
 compiled/   compiles a graph into one program of our kernels
 stepwise    runs any graph's steps from Python
