@@ -79,6 +79,19 @@ class QueueFullError(OverloadedError):
         self.excess = excess
 
 
+class TooLateError(OverloadedError):
+    """The request would wait for `wait` seconds, and end after `needed`, past its deadline."""
+
+    def __init__(self, wait: float, needed: float, allowed: float) -> None:
+        super().__init__(
+            f"the server is busy: this request would take about {needed:.3g} s, and its "
+            f"deadline is in {max(0, allowed):.3g} s; try again shortly",
+            retry_after=wait,
+        )
+        self.wait = wait
+        self.needed = needed
+
+
 class StalledError(RequestError):
     def __init__(self, moved: int, seconds: float) -> None:
         super().__init__(f"the transfer all but stopped for {seconds:g} s, after {moved} bytes")

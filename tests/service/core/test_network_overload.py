@@ -1,15 +1,17 @@
 """A network's requests on a real server: sliced, merged, refused and stopped."""
 
-import asyncio
 import re
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import ExitStack
+from urllib.parse import urlsplit
 
 import grpc
 import numpy as np
 import pytest
 
+from benchmarks.overload.closed_loop import on_the_wire
 from benchmarks.overload.encoder import encoder, tokens
 from sparse8 import formats, runtime
 from sparse8.spec import Metadata
@@ -20,22 +22,24 @@ from tests.runtime.network.graphs import WIDTH, state_of
 from tests.servers import eventually, running_server, with_patch
 from tests.service.calls import assert_refused, connect, metric, named_outputs, named_request
 from tests.service.core.holding import new_hold
-from tests.service.core.operations import infer
 from tests.service.grpc.calls import dial, message_of, request_of
 from tests.text.models import text_state, texts
 
 STATE = encoder(width=32, depth=1)
 MASK, OUTPUT = "attention_mask", "sentence_embedding"
-# A token is estimated at 0.1 ms, whatever it takes, so a batch has room for 250.
-PATCH = """
-from sparse8_service.core.inference.latency_estimator import Slowdown
+HOLDING = """
 from sparse8_service.registry.models.network import PackedNetwork
 from tests.service.core.holding import Hold
 
 hold, run = Hold({!r}), PackedNetwork.run
+PackedNetwork.run = lambda *call: hold.wait_if_wanted() or run(*call)
+"""
+# A token is estimated at 0.1 ms, whatever it takes, so a batch has room for 250.
+PATCH = f"""{HOLDING}
+from sparse8_service.core.inference.latency_estimator import Slowdown
+
 Slowdown.observe = lambda *_: None
 PackedNetwork.cost = lambda _, plans: sum(plan.inputs["input_ids"].size for plan in plans) * 1e-4
-PackedNetwork.run = lambda *call: hold.wait_if_wanted() or run(*call)
 """
 
 
@@ -138,31 +142,92 @@ def test_a_backlog_is_refused_with_the_time_that_it_needs(own):
     eventually(lambda: batches(own) - before == 2)  # the query, and the slice that had started
 
 
-def test_a_running_call_stops_when_its_client_leaves(with_service):
-    """It would run until its time limit, and cannot be sliced."""
-    steps = "\n".join(f"s{n + 1} = MatMul(s{n}, s{n})" for n in range(400))
-    text = f"""g (float[n, 24] x) => (float[n, n] s400) {{
+def test_a_request_like_one_that_was_too_late_is_refused_before_it_is_decoded(own):
+    hurried = tokens(90, 100)
+    out_of_range = hurried | {"input_ids": hurried["input_ids"] + 10**6}
+
+    with dial(own) as rpc, own.hold.calls():
+
+        def code(inputs, timeout):
+            return rpc.start(
+                "ModelInfer", message_of(request_of("m", inputs)), timeout=timeout
+            ).code()
+
+        ahead = [rpc.start("ModelInfer", message_of(request_of("m", hurried))) for _ in range(8)]
+        eventually(lambda: metric(own.http, "sparse8_backlog_seconds") > 7)
+        assert code(out_of_range, 3) == grpc.StatusCode.INVALID_ARGUMENT
+        assert code(hurried, 3) == code(out_of_range, 3) == grpc.StatusCode.UNAVAILABLE
+        assert code(out_of_range, 60) == grpc.StatusCode.INVALID_ARGUMENT
+        for each in ahead:
+            each.cancel()
+        eventually(lambda: metric(own.http, "sparse8_backlog_seconds") < 1)
+
+
+@pytest.fixture(scope="module")
+def timed(tmp_path_factory):
+    """It keeps its own estimates. `endless` would run for minutes, and cannot be sliced."""
+    steps = "\n".join(f"s{n + 1} = MatMul(s{n}, s{n})" for n in range(600))
+    text = f"""g (float[n, 24] x) => (float[n, n] s600) {{
         q = LAYER a (x)
         k = Transpose(q)
         s0 = MatMul(q, k)
         {steps}
     }}"""
+    store = tmp_path_factory.mktemp("store")
+    for name, state in ("m", STATE), ("endless", state_of(text)):
+        (store / "models" / name).mkdir(parents=True)
+        formats.write_file(state, store / "models" / name / "1.safetensors")
+    flags = "--store", store, "--grpc-port=0", "--max-queue-seconds=2", "--max-call-seconds=3600"
+    with (
+        new_hold() as hold,
+        running_server(*flags, prefix=with_patch(HOLDING.format(hold.prefix[-1]))) as server,
+        connect(server) as server.http,
+        ThreadPoolExecutor(32) as server.pool,
+    ):
+        server.hold = hold
+        yield server
 
-    async def story(service):
-        async def calls_ended():
-            return (await service.statistics("m", 1)).model_stats[0].execution_count
 
-        (folder := Path(service.settings.store, "models", "m")).mkdir()
-        formats.write_file(state_of(text), folder / "1.safetensors")
-        running = asyncio.create_task(infer(service, {"x": np.ones((2000, WIDTH), "f4")}, {}))
-        while not (await service.metrics.report()).model_bytes:
-            await asyncio.sleep(0.01)
-        await asyncio.sleep(0.1)
-        assert not await calls_ended()
-        running.cancel()
-        left_at = time.monotonic()
-        while not await calls_ended():
-            await asyncio.sleep(0.01)
-        assert time.monotonic() - left_at < service.settings.max_call_seconds / 3
+@pytest.mark.parametrize("transport", ["http", "grpc"])
+def test_a_running_call_stops_when_its_client_leaves(timed, transport):
+    inputs, before = {"x": np.ones((3000, WIDTH), "f4")}, batches(timed)
+    with ExitStack() as client:
+        with timed.hold.calls():
+            if transport == "http":
+                sent = on_the_wire(
+                    "POST", "/v2/models/endless/infer", **named_request(inputs, True)
+                )
+                address = urlsplit(timed.url)
+                connection = socket.create_connection((address.hostname, address.port))
+                client.enter_context(connection).sendall(sent)
+            else:
+                rpc = client.enter_context(dial(timed))
+                running = rpc.start("ModelInfer", message_of(request_of("endless", inputs)))
+                client.callback(running.cancel)
+            eventually(timed.hold.has_a_call)
+        time.sleep(0.3)
+        assert batches(timed) == before
+    eventually(lambda: batches(timed) > before, 30)
 
-    with_service(story)
+
+def test_no_call_waits_past_the_limit_behind_one_that_is_stuck(timed):
+    with timed.hold.calls():
+        stuck = timed.pool.submit(call, timed, tokens(1, 5))
+        eventually(timed.hold.has_a_call)
+        assert_refused(call(timed, tokens(1, 5)), 503, "overloaded", "max_queue_seconds")
+    assert stuck.result().is_success
+
+
+def test_one_pause_makes_no_later_call_look_long(timed):
+    for _ in range(10):
+        assert call(timed, tokens(1, 5)).is_success
+    with timed.hold.calls():
+        paused = timed.pool.submit(call, timed, tokens(1, 5))
+        eventually(timed.hold.has_a_call)
+        time.sleep(1)
+    assert paused.result().is_success
+    # At the paused call's speed, these would be refused, or each be cut into ten slices.
+    before = batches(timed)
+    calls = [timed.pool.submit(call, timed, tokens(10, 2)) for _ in range(8)]
+    assert all(each.result().is_success for each in calls)
+    assert batches(timed) - before <= len(calls)

@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 from sparse8.errors import LimitError, option
 from sparse8.spec import Array
 from sparse8_service.core.inference import classification
-from sparse8_service.core.inference.scheduler import Scheduler
+from sparse8_service.core.inference.scheduler import Scheduler, too_late
 from sparse8_service.core.memory_budget import SMALL_BYTES, Claim
 from sparse8_service.core.request_context import RequestContext
 from sparse8_service.core.results import Answer
-from sparse8_service.errors import QueueFullError
+from sparse8_service.errors import QueueFullError, TooLateError
 from sparse8_service.process.executors import Executor
 from sparse8_service.process.settings import MiB, Settings
 from sparse8_service.registry.models.interface import CallPlan, PackedModel
@@ -38,8 +38,10 @@ class _Refusal(NamedTuple):
     request_bytes: int
     at: float
     wait: float
-    #: For how long the queue stays too full for such a request.
+    #: For how long it holds for such a request.
     seconds: float
+    #: If its deadline was the cause: the seconds until it would have ended.
+    needed: float | None = None
 
 
 class Runner:
@@ -54,16 +56,19 @@ class Runner:
         self._refusals: WeakKeyDictionary[PackedModel, _Refusal] = WeakKeyDictionary()
 
     def refuse_early(self, model: PackedModel, context: RequestContext) -> None:
-        """Decode nothing that is like a request for which the queue has just had no room.
+        """Decode nothing that is like a request for which the queue just had no room or time.
 
         Under a flood, decoding only to refuse would take the time that admitted requests need.
         """
         if self._refusals and (last := self._refusals.get(model)):
-            left = last.at + last.seconds - monotonic()
-            if left <= 0:
+            since = monotonic() - last.at
+            if since >= last.seconds or not self._scheduler.backlog_seconds():
                 del self._refusals[model]
             elif last.request_bytes / 2 <= context.request_bytes <= last.request_bytes * 2:
-                raise QueueFullError(last.wait, self._max_queue_seconds, left)
+                if last.needed is None:
+                    raise QueueFullError(last.wait, self._max_queue_seconds, last.seconds - since)
+                if error := too_late(last.wait - since, last.needed - since, context.deadline):
+                    raise error
 
     async def infer(
         self, resident: Resident, question: Question, context: RequestContext
@@ -92,6 +97,12 @@ class Runner:
             outputs = await (result if is_small else context.unless_abandoned(result))
         except QueueFullError as full:
             refusal = _Refusal(context.request_bytes, monotonic(), full.wait, full.excess)
+            self._refusals[model] = refusal
+            raise
+        except TooLateError as late:
+            refusal = _Refusal(
+                context.request_bytes, monotonic(), late.wait, late.wait, late.needed
+            )
             self._refusals[model] = refusal
             raise
         finally:

@@ -17,7 +17,7 @@ from time import monotonic
 from sparse8.errors import option
 from sparse8_service.core.inference.jobs import InferenceJob, RequestBatch
 from sparse8_service.core.inference.latency_estimator import Slowdown, Slowdowns
-from sparse8_service.errors import OverloadedError, QueueFullError
+from sparse8_service.errors import OverloadedError, QueueFullError, TooLateError
 from sparse8_service.process.executors import LONG_CALLS, Executor
 from sparse8_service.registry.models.interface import CallPlan, PackedModel, Tensors
 
@@ -150,13 +150,7 @@ class Scheduler:
         if (excess := wait - self._max_queue_seconds / _MARGIN) > 0:
             return QueueFullError(wait, self._max_queue_seconds, excess)
         needed = seconds_until(ahead + job.cost * flow.slowdown.factor)
-        if now + _MARGIN * needed > job.deadline:
-            return OverloadedError(
-                f"the server is busy: this request would take about {needed:.3g} s, and its "
-                f"deadline is in {max(0, job.deadline - now):.3g} s; try again shortly",
-                retry_after=wait,
-            )
-        return None
+        return too_late(wait, needed, job.deadline)
 
     def _expire(self, job: InferenceJob) -> None:
         waited = monotonic() - job.queued_at
@@ -236,6 +230,11 @@ class Scheduler:
         if flow.jobs:
             self._flows[flow.key] = flow
         self._end_turn(batch)
+
+
+def too_late(wait: float, needed: float, deadline: float) -> TooLateError | None:
+    allowed = deadline - monotonic()
+    return TooLateError(wait, needed, allowed) if _MARGIN * needed > allowed else None
 
 
 def _can_merge(first: CallPlan, other: CallPlan) -> bool:
