@@ -14,7 +14,7 @@ TORCH_TESTS := $(addprefix tests/peers/test_,torch_adapter.py saved_modules.py h
 
 .PHONY: run kernels test test-server lint test-peers test-paths test-paths-quick test-emulated test-neon \
 	test-install test-lowest test-lowest-extras test-newest-torch test-container test-cluster \
-	test-churn soak bench bench-models bench-http bench-overload bench-accuracy lock
+	test-churn soak bench bench-models bench-http bench-overload bench-accuracy cost-table lock
 
 run: .venv/ready
 	$(BASE)/sparse8 serve --example
@@ -35,7 +35,7 @@ lint: .venv-dev/ready
 	$(DEV)/mypy
 	$(DEV)/lint-imports
 
-# Needs Chromium and micromamba.
+# Needs Chromium, a JDK and micromamba.
 test-peers: .venv-peers/ready $(PROGRAMS)/ready
 	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" $(PEERS)/pytest tests/peers
 
@@ -99,6 +99,10 @@ bench-overload: .venv-dev/ready
 
 bench-accuracy: .venv-peers/ready
 	$(PEERS)/python -m benchmarks.accuracy $(OPTIONS)
+
+# The prices that guide pruning, for this CPU path. SPARSE8_ISA=... picks another.
+cost-table: .venv-dev/ready
+	$(DEV)/python -m benchmarks.costs
 
 # Keeps the pins that still fit. Delete the file first to take the newest of everything.
 lock: .venv-deploy/ready

@@ -45,7 +45,7 @@ encoder (int64[batch, sequence] input_ids, int64[batch, sequence] attention_mask
 }}"""
 
 
-def encoder(width=384, depth=6):
+def encoder(width=384, depth=6, head_width=32):
     square = random_state(width, width, 0)
     shapes = dict.fromkeys("qkvo", square)
     shapes |= {"up": random_state(4 * width, width, 0), "down": random_state(width, 4 * width, 0)}
@@ -53,7 +53,7 @@ def encoder(width=384, depth=6):
     blocks = "".join(_BLOCK.replace("#", str(n)).replace("@", str(n + 1)) for n in range(depth))
     constants = {
         "table": np.random.default_rng(0).normal(size=(WORDS, width)),
-        "split": [0, 0, width // 32, 32],
+        "split": [0, 0, width // head_width, head_width],
         "merge": [0, 0, width],
         "middle": [1, 2],
         "first": 0,

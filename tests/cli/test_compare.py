@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import sparse8
-from tests.compression.whole.models import encoder, features, matrix, mlp, relative, run, tokens
+from tests.compression.models import encoder, features, matrix, mlp, relative, run, tokens
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 
 import sparse8
-from tests.compression.whole.models import (
+from tests.compression.models import (
     encoder,
     features,
     matrix,
@@ -26,6 +26,7 @@ from tests.compression.whole.models import (
     run,
     tokens,
 )
+from tests.compression.transformers import transformer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -113,6 +114,18 @@ def test_a_chain_stays_a_chain(cli, name):
     model, x = sparse8.load(name), features(50, seed=1)
     assert isinstance(model, sparse8.Model)
     assert relative(model(x), run(mlp(), {"x": x})[0]) < 0.15
+
+
+def test_a_cascade_is_reported_with_its_costs(cli):
+    onnx.save(transformer("classify", gain=0.3), "classifier.onnx")
+    np.savez("tokens.npz", **tokens(1500))
+    flags = "--calibration tokens.npz --min-agreement 0.975 --target avx2"
+    result = cli(f"compress classifier.onnx {flags} -o small.safetensors")
+    assert re.search(r"\d% of samples are close calls.* the mean time. --no-cascade", result.out)
+    card = sparse8.load("small.safetensors").card
+    assert card["options"] == {"min_agreement": 0.975, "target": "avx2"}
+    assert 0 < card["report"]["cascade"]["close_calls"] < 0.5
+    assert cli("inspect small.safetensors").status == 0
 
 
 def test_a_poor_result_is_called_poor(cli):

@@ -2,7 +2,7 @@
 
 from sparse8.compression import FloatModel, Options, Pipeline, Samples
 from sparse8.runtime import build
-from tests.compression.whole.models import relative, run
+from tests.compression.models import relative, run
 
 
 def pipeline_of(model, arrays, sparsity=None, needs_chain=False, **options):

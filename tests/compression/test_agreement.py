@@ -1,12 +1,15 @@
+from functools import partial
+
 import numpy as np
+import onnx
 import pytest
 
 from sparse8.compression.calibration import texts
 from sparse8.compression.evaluate import baselines
 from sparse8.compression.evaluate.agreement import measure
 from sparse8.compression.evaluate.tasks import Task
-from tests.compression.pipelines import pipeline_of
-from tests.compression.whole.models import (
+from sparse8.compression.onnx_file import OnnxFile
+from tests.compression.models import (
     encoder,
     features,
     matrix,
@@ -15,6 +18,7 @@ from tests.compression.whole.models import (
     relative,
     tokens,
 )
+from tests.compression.pipelines import pipeline_of
 
 
 def of(kind, ours, reference, **settings):
@@ -148,6 +152,8 @@ def test_a_classifier_holds_out_what_the_fit_does_not_need():
 
 def test_onnx_runtimes_int8_is_right_where_eight_bit_weights_would_saturate():
     text = "sums (float[n, 64] x) => (float[n, 32] y) { y = MatMul(x, weights) }"
-    int8 = baselines.Baselines(model_of(text, weights=np.ones((64, 32)))).int8
-    found = baselines.session(int8)({"x": np.ones((4, 64), np.float32)})["y"]
+    int8 = baselines.Baselines(
+        OnnxFile(partial(onnx.save, model_of(text, weights=np.ones((64, 32)))))
+    ).int8
+    found = int8({"x": np.ones((4, 64), np.float32)})["y"]
     assert relative(found, np.full((4, 32), 64)) < 0.01

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
+from tests.compression.models import encoder, matrix, model_of, normal, run, tokens
 from tests.compression.pipelines import answer, pipeline_of
-from tests.compression.whole.models import encoder, matrix, model_of, normal, run, tokens
 
 
 def with_mask(ending, name, operator, operand):

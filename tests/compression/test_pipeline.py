@@ -10,9 +10,7 @@ from sparse8.compression.pipeline import AgreementError
 from sparse8.compression.prune.blocks import largest_blocks
 from sparse8.errors import ParameterError, TensorError
 from sparse8.spec.float_layer import FloatLayer
-from tests.compression.pipelines import answer, compressed, fresh_error, pipeline_of
-from tests.compression.samples import activations, float_layer
-from tests.compression.whole.models import (
+from tests.compression.models import (
     encoder,
     features,
     matrix,
@@ -23,6 +21,8 @@ from tests.compression.whole.models import (
     run,
     tokens,
 )
+from tests.compression.pipelines import answer, compressed, fresh_error, pipeline_of
+from tests.compression.samples import activations, float_layer
 
 ROWS = {"x": features(600)}
 

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import sparse8
 import sparse8.torch
 from tests.cli.conftest import cli  # noqa: F401
-from tests.compression.whole.models import relative
+from tests.compression.models import relative
 from tests.examples.running import EXAMPLES
 
 WORDS = "the a film plot cast was is very not good bad long dull fine and but".split()  # noqa: SIM905
@@ -76,7 +76,9 @@ def answers(inputs):
 )
 def test_classifiers_and_taggers(compress, architecture, settings, sparsity):
     model, tokenizer = saved(architecture, **settings)
-    assert compress(sparsity).json["agreement"] > 0.8
+    report = compress(sparsity).json
+    assert report["agreement"] > 0.8
+    assert (report["other_text"] or {}).get("samples") == (300 if sparsity else None)
     inputs = tokenizer(texts(30, seed=1), padding=True, return_tensors="pt")
     exact = model(**inputs).logits
     if exact.ndim == 3:

@@ -14,7 +14,7 @@ import sparse8.torch
 from sparse8.errors import FormatError, ParameterError, TensorError
 from sparse8.torch import Linear, compress, convert, export
 from sparse8_cli import main
-from tests.compression.whole.models import features, relative
+from tests.compression.models import features, relative
 
 X = torch.from_numpy(features(400))
 NEW = torch.from_numpy(features(50, seed=1))

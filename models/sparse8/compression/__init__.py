@@ -7,8 +7,9 @@ from sparse8.compression.float_graph import read_float_model
 from sparse8.compression.float_model import FloatModel
 from sparse8.compression.model_agreement import compare, interface_of
 from sparse8.compression.options import Options
-from sparse8.compression.pipeline import Pipeline, Result
+from sparse8.compression.pipeline import Pipeline
 from sparse8.compression.progress import Progress
+from sparse8.compression.result import Result
 from sparse8.compression.single_layer import compress
 
 __all__ = [

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from onnx import ModelProto
+from onnx import ModelProto, save_model
 
 from sparse8.compression.calibration.padding import Arrays, Runner
 from sparse8.compression.calibration.samples import Interface
 from sparse8.compression.calibration.texts import Tokenize
-from sparse8.compression.evaluate import baselines
 from sparse8.compression.float_graph import FloatExecutor, FloatGraph, of_chain, of_onnx
+from sparse8.compression.onnx_file import OnnxFile
 from sparse8.errors import LimitError
+from sparse8.runtime import trim_heap
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.metadata import NO_METADATA, Metadata
 
@@ -22,7 +23,7 @@ _LARGEST_ONNX = 2**31 - 2**24
 class FloatModel:
     graph: FloatGraph
     #: The ONNX model as the user gave it, if they gave one. Results are judged against it.
-    source: ModelProto | None = None
+    source: OnnxFile | None = None
     metadata: Metadata = NO_METADATA
     tokenize: Tokenize | None = None
     #: Layers that were picked one by one keep their shapes, and each gets the sparsity asked for.
@@ -40,7 +41,7 @@ class FloatModel:
             raise LimitError(f"the model has {size:,} bytes; it must be under 2 GiB")
         found = cls.of_graph(of_onnx(model))
         metadata = metadata.model_copy(update={"input_rank": found.metadata.input_rank})
-        return cls(found.graph, None if found.graph.is_chain else model, metadata, tokenize)
+        return cls(found.graph, None if found.graph.is_chain else _saved(model), metadata, tokenize)
 
     @classmethod
     def of_graph(cls, graph: FloatGraph) -> "FloatModel":
@@ -57,11 +58,15 @@ class FloatModel:
     def program(self) -> FloatExecutor:
         return FloatExecutor(self.graph)
 
-    @cached_property
+    @property
     def run(self) -> Runner:
+        return self.source or self._run_program
+
+    def free_memory(self) -> None:
+        """Before work that needs much of it, and does not run the source."""
         if self.source:
-            return baselines.session(self.source.SerializeToString())
-        return self._run_program
+            self.source.close()
+        trim_heap()
 
     def _run_program(self, batch: Arrays) -> Arrays:
         tensors = self.program.run(self.graph.layers, batch, self.graph.outputs)
@@ -84,15 +89,19 @@ class FloatModel:
     @property
     def nbytes(self) -> int:
         if self.source:
-            return _stored_bytes(self.source)
+            return self.source.nbytes
         weights = sum(layer.weight.nbytes for layer in self.graph.layers.values())
         return weights + _stored_bytes(self.graph.model)
 
-    def to_onnx(self) -> ModelProto | None:
+    def to_onnx(self) -> OnnxFile | None:
         """None if it is too large for ONNX."""
         if self.source or self.nbytes >= _LARGEST_ONNX:
             return self.source
-        return self.graph.to_float_model()
+        return _saved(self.graph.to_float_model())
+
+
+def _saved(model: ModelProto) -> OnnxFile:
+    return OnnxFile(partial(save_model, model))
 
 
 def _stored_bytes(model: ModelProto) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from sparse8.compression.calibration.samples import Interface, Samples, ranking_
 from sparse8.compression.evaluate.agreement import collect, measure
 from sparse8.compression.evaluate.evaluator import runner_of
 from sparse8.compression.evaluate.tasks import stated_by
+from sparse8.compression.evaluate.wording import agreement_fields
 from sparse8.compression.progress import Progress, ticker
-from sparse8.compression.report import Report, agreement_fields
 from sparse8.errors import ParameterError, TensorError, shown
 from sparse8.runtime import Model, Network
 from sparse8.spec.network import TensorSpec
@@ -59,7 +60,7 @@ def compare(
     samples: tuple[Samples, Samples],
     stated_task: str | None,
     progress: Progress,
-) -> Report:
+) -> dict[str, Any]:
     """How far `other` agrees with `reference`. `samples` are the same ones, as each takes them."""
     recorded = [it for each in (reference, other) if (it := stated_by(each.metadata))]
     if len(set(recorded)) > 1 and not stated_task:

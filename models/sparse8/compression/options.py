@@ -8,6 +8,7 @@ import numpy as np
 
 from sparse8.advice import option
 from sparse8.compression.evaluate.tasks import STATED_TASKS
+from sparse8.compression.prune.cost_model import PRICED_AS
 from sparse8.errors import ParameterError, shown
 from sparse8.spec import values
 from sparse8.spec.dense import block_shape
@@ -31,6 +32,10 @@ class Options:
     #: Patterns of the layers to leave dense.
     exclude: tuple[str, ...] = ()
     task: str | None = None
+    #: The CPU path whose times guide the pruning. None is this machine's.
+    target: str | None = None
+    #: Keeps a search from sending close calls to the unpruned model.
+    no_cascade: bool = False
 
     @classmethod
     def parse(
@@ -43,6 +48,8 @@ class Options:
         static: Any = False,
         exclude: Sequence[str] | str = (),
         task: str | None = None,
+        target: str | None = None,
+        no_cascade: bool = False,
     ) -> "Options":
         is_several = isinstance(sparsity, list | tuple) or np.ndim(sparsity) > 0
         shares = sparsity if is_several else [] if sparsity is None else [sparsity]
@@ -53,6 +60,8 @@ class Options:
             )
         if task is not None:
             values.choice(task, option("task"), STATED_TASKS, ParameterError)
+        if target is not None:
+            values.choice(target, option("target"), PRICED_AS, ParameterError)
         return cls(
             sparsity=tuple(map(_sparsity, shares)),
             max_error=_proper_fraction(max_error, "max_error", 0.1),
@@ -62,6 +71,8 @@ class Options:
             static=values.boolean(static, option("static"), ParameterError),
             exclude=(exclude,) if isinstance(exclude, str) else tuple(map(str, exclude)),
             task=task,
+            target=target,
+            no_cascade=no_cascade,
         )
 
     @property

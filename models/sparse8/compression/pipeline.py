@@ -1,7 +1,7 @@
 """The stages of compression, in order. docs/reference/compression.md gives the method.
 
 1. Hold out samples, and calibrate on the rest.       calibration/
-2. Prune, if a target asks for it.                    prune/, search.py
+2. Prune, if a target asks for it.                    prune/, search/
 3. Distil, if there is time for it.                   distill/
 4. Quantize.                                          quantize/
 5. Judge against the float model and the floor.       evaluate/
@@ -9,20 +9,19 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
 from sparse8.advice import option, warn
-from sparse8.compression import search
 from sparse8.compression.calibration import calibration
 from sparse8.compression.calibration.calibration import Calibration
 from sparse8.compression.calibration.made_up import made_up_split
 from sparse8.compression.calibration.padding import Runner
 from sparse8.compression.calibration.samples import Samples, prepare
 from sparse8.compression.distill.distillation import Distillation, Distilled
-from sparse8.compression.evaluate.agreement import Agreement
+from sparse8.compression.evaluate.agreement import Agreement, Outputs
 from sparse8.compression.evaluate.evaluator import Evaluator, runner_of
 from sparse8.compression.evaluate.wording import sentence
 from sparse8.compression.float_model import FloatModel
@@ -30,50 +29,24 @@ from sparse8.compression.options import Options
 from sparse8.compression.progress import Progress, silent
 from sparse8.compression.prune import error_curves, pruner
 from sparse8.compression.prune.allocation import Choice
+from sparse8.compression.prune.cost_model import BLOCKS, CostModel
 from sparse8.compression.prune.layerwise_fit import Fitted
 from sparse8.compression.quantize.quantizer import Precision, Quantizer
 from sparse8.compression.quantize.smoothing import Quantized
+from sparse8.compression.result import Result
+from sparse8.compression.search.cascade import joined
+from sparse8.compression.search.search import Search
 from sparse8.errors import ParameterError, Sparse8Error, shown
-from sparse8.runtime import build
+from sparse8.runtime import build, cpu_path
 from sparse8.spec.model import ModelState
 
 _DISTILLATION_CHECK_ROWS = 6144
-#: A search takes up to this many trials, or more for a model whose trials are quick.
-_TRIALS, _QUICK_TRIALS, _QUICK_WEIGHTS = 5, 8, 2_000_000
-#: Pruning that leaves more than this share of the layers' time is not worth any accuracy.
-_WORTHWHILE = 0.97
-#: An output's error against its own variation may be this many times that against its norm.
-_CENTRED_ERROR_ALLOWANCE = 3
 
 
 class AgreementError(Sparse8Error):
     """No result is as close to the float model as it must be."""
 
     code = "low_agreement"
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    state: ModelState
-    #: The layers that are quantized.
-    layers: Mapping[str, Quantized]
-    precision: Precision
-    choices: Mapping[str, Choice]
-    fitted: Fitted
-    #: The share of the large layers' weights that are gone, as blocks or as neurons.
-    sparsity: float
-    judge: Callable[[ModelState], Agreement] = field(repr=False)
-    distilled: Distilled | None = None
-    #: The highest sparsity that was asked of it.
-    target: float = 0
-
-    @cached_property
-    def agreement(self) -> Agreement:
-        return self.judge(self.state)
-
-    @property
-    def is_pruned(self) -> bool:
-        return any(each.sparsity or each.channels is not None for each in self.choices.values())
 
 
 class Pipeline:
@@ -96,6 +69,7 @@ class Pipeline:
     ) -> None:
         self.model, self.samples, self.options, self.progress = model, samples, options, progress
         self._layers, self._needs_chain = model.graph.layers, needs_chain
+        self._layers_only = layers_only
         self._prunes = options.prunes or sweeps
         #: Whether one sparsity is spread over the layers by their sensitivity.
         self._spreads = len(self._layers) > 1 and len(options.sparsity) < 2 and bool(samples)
@@ -130,8 +104,11 @@ class Pipeline:
         else:
             result = self._unpruned_above_the_floor()
             if options.searches:
-                result = self._sparsest(result)
-        if options.recover and result.is_pruned:
+                result = self._search.quickest(result, may_prune=bool(self._candidates))
+        if options.recover and (before := result.cascade):
+            trained = self.distilled(before.pruned, options.recover)
+            result = joined(self._search.cascade(trained, before.unpruned))
+        elif options.recover and result.is_pruned:
             result = self.distilled(result, options.recover)
         elif options.recover:
             warn(f"nothing is pruned, so there is nothing for {option('recover')} to win back")
@@ -141,13 +118,17 @@ class Pipeline:
 
     def at(self, sparsity: Sequence[float]) -> Result:
         """Pruned to one sparsity, or to one for each layer, and quantized."""
-        choices = self._choices(sparsity)
+        spreads = self._spreads and sparsity[0]
+        allocation = self._pruner.allocation(sparsity[0]) if spreads else None
+        choices = self._choices(sparsity) | (allocation.choices if allocation else {})
         if not any(sparsity):
-            fitted = Fitted(self._layers, {})
+            fitted = Fitted(self._layers, self.model.program)
         elif self.samples:
-            fitted = self._pruner.fit(choices, f"Pruning to {max(sparsity):.0%}")
+            self.model.free_memory()
+            fitted = self._pruner.fit(choices, f"Pruning to {max(sparsity):.0%}", allocation)
+            self.model.free_memory()
         else:
-            fitted = pruner.by_magnitude(self._layers, choices)
+            fitted = Fitted(pruner.by_magnitude(self._layers, choices), self.model.program)
         return replace(self._quantized(choices, fitted), target=max(sparsity))
 
     def distilled(self, result: Result, minutes: float) -> Result:
@@ -168,7 +149,8 @@ class Pipeline:
         trained = self._quantized(result.choices, replace(result.fitted, layers=outcome.layers))
         trained = replace(trained, distilled=outcome)
         # Training lowers the error, but a count of labels may still move the other way by chance.
-        is_lost = self.options.searches and self._loss(trained) > max(1, self._loss(result))
+        loss = self._search.loss
+        is_lost = self.options.searches and loss(trained.agreement) > max(1, loss(result.agreement))
         return (
             replace(result, distilled=replace(outcome, best=outcome.before)) if is_lost else trained
         )
@@ -190,54 +172,24 @@ class Pipeline:
     # Pruning
 
     def _choices(self, sparsity: Sequence[float]) -> dict[str, Choice]:
-        block = self.options.block or error_curves.BLOCKS[0]
+        block = self.options.block or BLOCKS[0]
         choices = dict.fromkeys(self._layers, Choice(block))
         if len(sparsity) > 1:
             shares = dict(zip(self._layers, sparsity, strict=True))
             return choices | {name: Choice(block, shares[name]) for name in self._candidates}
-        if self._spreads and sparsity[0]:
-            return choices | self._pruner.allocation(sparsity[0]).choices
-        return choices | dict.fromkeys(self.counted, Choice(block, sparsity[0]))
-
-    def _sparsest(self, unpruned: Result) -> Result:
-        max_error = self.options.max_error
-        if max_error is not None and not unpruned.agreement.error <= max_error:
-            raise ParameterError(
-                f"{option('max_error')} is {shown(max_error)}; it must be at least "
-                f"{unpruned.agreement.error:.3g}, the error of quantizing with no pruning"
-            )
-        if self._loss(unpruned) >= 1 or not self._candidates:
-            return unpruned
-
-        def trial(percent: int) -> Result:
-            return self.at([percent / 100])
-
-        if not self._spreads:
-            return search.by_bisection(unpruned, trial, self._loss)
-        allocation = self._pruner.allocation
-        is_quick = sum(layer.weight.size for layer in self._layers.values()) < _QUICK_WEIGHTS
-        best = search.by_interpolation(
-            unpruned,
-            trial,
-            self._loss,
-            expected=lambda percent: allocation(percent / 100).error,
-            # The expected error is about the relative error, and so is the share of answers lost.
-            first_scale=(max_error or 2 * (1 - (self.options.min_agreement or 0))) ** -2,
-            most_trials=_QUICK_TRIALS if is_quick else _TRIALS,
+        return choices | dict.fromkeys(
+            [] if self._spreads else self.counted, Choice(block, sparsity[0])
         )
-        gains = allocation(best.target).seconds < _WORTHWHILE * allocation(0).seconds
-        return best if gains or max_error else unpruned
 
-    def _loss(self, result: Result) -> float:
-        """1 at the target. Agreement must clear it by a standard error, as luck has a part."""
-        found, options, losses = result.agreement, self.options, []
-        if options.max_error is not None:
-            losses.append(found.error / options.max_error)
-        if options.min_agreement is not None:
-            lost = 1 - found.agreement + found.standard_error
-            hidden = found.details.get("centred_error", 0) / _CENTRED_ERROR_ALLOWANCE
-            losses.append(max(lost, hidden) / (1 - options.min_agreement))
-        return max(losses)
+    @cached_property
+    def _search(self) -> Search:
+        return Search(
+            self.options,
+            lambda percent: self.at([percent / 100]),
+            (lambda: self._pruner) if self._spreads else None,
+            self.evaluator,
+            self.split.held_out.sizes,
+        )
 
     @property
     def _candidates(self) -> list[str]:
@@ -259,22 +211,28 @@ class Pipeline:
 
     @cached_property
     def _calibration(self) -> Calibration:
-        program = self.model.program
-        return Calibration(program, self._layers, self.split.fit, self._fit_rows, self.progress)
+        self.model.free_memory()
+        # A classifier has one row of scores for each sample: too few to favour some of them.
+        is_tagger = set(self.task.kinds.values()) == {"tag"}
+        keeps_labels = self._prunes and is_tagger and not self.options.max_error
+        model = self.model.program, self._layers
+        return Calibration(*model, self.split.fit, self._fit_rows, self.progress, keeps_labels)
 
     @cached_property
     def _pruner(self) -> pruner.Pruner:
         fit, held_out = self.split.fit.sample_count, self.split.held_out.sample_count
         share = 0 if self.task.documents else held_out / (fit + held_out)
-        block = self.options.block
-        return pruner.Pruner(self._calibration, self._candidates, block, share, self.progress)
+        blocks = [self.options.block] if self.options.block else BLOCKS
+        menu = error_curves.Menu(blocks, CostModel(self.options.target or cpu_path()))
+        graph = None if self._layers_only else self.model.graph
+        return pruner.Pruner(self._calibration, self._candidates, menu, graph, share, self.progress)
 
     # Quantizing
 
     def _quantized(self, choices: Mapping[str, Choice], fitted: Fitted) -> Result:
         keeps_block = self.model.is_picked or len(self._layers) == 1
         blocks = {name: it.block for name, it in choices.items() if it.sparsity or keeps_block}
-        state, layers = self._quantizer.quantize(fitted.layers, blocks)
+        state, layers = self._quantizer.quantize(fitted, blocks)
         precision = self._quantizer.precision
         return Result(state, layers, precision, choices, fitted, self._removed(layers), self._judge)
 
@@ -299,8 +257,8 @@ class Pipeline:
 
     # Judging
 
-    def _judge(self, state: ModelState) -> Agreement:
-        return self.evaluator.agreement(self.runner(state), "Comparing with the float model")
+    def _judge(self, state: ModelState) -> tuple[Outputs, Agreement]:
+        return self.evaluator.judged(self.runner(state), "Comparing with the float model")
 
     def _meets_the_floor(self, result: Result) -> bool:
         if (floor := self.options.floor) is None:

@@ -1,29 +1,26 @@
 """What compression cost and what it bought, as JSON values: the report and the model card."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 import sparse8
 from sparse8.advice import option, warn
 from sparse8.compression.calibration.padding import Batch
+from sparse8.compression.calibration.samples import Samples
+from sparse8.compression.calibration.texts import stand_ins
 from sparse8.compression.evaluate import baselines
-from sparse8.compression.evaluate.agreement import Agreement
-from sparse8.compression.evaluate.wording import sentence
+from sparse8.compression.evaluate.wording import agreement_fields, sentence
+from sparse8.compression.model_agreement import compare
 from sparse8.compression.options import DEFAULT_FLOOR
-from sparse8.compression.pipeline import Pipeline, Result
+from sparse8.compression.pipeline import Pipeline
+from sparse8.compression.result import Result
 from sparse8.spec.metadata import Metadata
 
 Report = dict[str, Any]
 
 _ROUGH = 0.15
 _SWEPT = 0, 0.3, 0.5, 0.7, 0.8, 0.9
-
-
-def agreement_fields(found: Agreement) -> Report:
-    fields = asdict(found)
-    del fields["details"]
-    return {**fields, **found.details, "summary": sentence(found)}
 
 
 def accuracy_of(pipeline: Pipeline, result: Result) -> Report:
@@ -33,7 +30,7 @@ def accuracy_of(pipeline: Pipeline, result: Result) -> Report:
         warn(f"the result is poor: {sentence(result.agreement)}. {_advice(pipeline, result)}")
     if pipeline.samples and result.agreement.uncertainty > _ROUGH:
         warn("the samples are too few to measure the agreement well; check the result on more")
-    distilled = result.distilled
+    distilled, cascade = result.distilled, result.cascade
     return {
         **agreement_fields(result.agreement),
         "floor": options.floor,
@@ -45,6 +42,8 @@ def accuracy_of(pipeline: Pipeline, result: Result) -> Report:
         "sparsity": result.sparsity,
         "float_layers": list(result.precision.float_layers),
         "int8_attention": bool(result.state.metadata.int8_attention),
+        "cascade": cascade and {"least_margin": cascade.least_margin, "close_calls": cascade.share},
+        "other_text": _on_other_text(pipeline, result),
         "recovery": distilled
         and {
             "steps": distilled.steps,
@@ -53,6 +52,20 @@ def accuracy_of(pipeline: Pipeline, result: Result) -> Report:
             "error_after": distilled.best**0.5,
         },
     }
+
+
+def _on_other_text(pipeline: Pipeline, result: Result) -> Report | None:
+    """Pruning keeps what the samples use, so other kinds of text can fare much worse."""
+    if not (result.is_pruned and pipeline.samples and pipeline.samples.texts):
+        return None
+    texts = Samples(texts=stand_ins(pairs=len(pipeline.samples.texts[0]) == 2))
+    exact = pipeline.model.interface
+    ours = replace(exact, run=pipeline.runner(result.state))
+
+    def progress(_: str, share: float) -> None:
+        pipeline.progress("Comparing on text of another kind", share)
+
+    return compare(exact, ours, (texts, texts), pipeline.options.task, progress)
 
 
 def _advice(pipeline: Pipeline, result: Result) -> str:
@@ -116,24 +129,42 @@ class Peers:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         pipeline.progress("Quantizing with ONNX Runtime, to compare", 0)
+        pipeline.model.free_memory()
         model = pipeline.model.to_onnx()
         self._baselines = baselines.Baselines(model) if model else None
 
     def int8(self) -> Report | None:
         if not self._baselines or not (model := self._baselines.int8):
             return None
+        self._pipeline.model.free_memory()
         found = self._pipeline.evaluator.agreement(
-            baselines.session(model), "Comparing ONNX Runtime's int8 with the float model"
+            model, "Comparing ONNX Runtime's int8 with the float model"
         )
-        return agreement_fields(found) | {"bytes": len(model)}
+        model.close()
+        return agreement_fields(found) | {"bytes": model.nbytes}
 
     def speeds(self, result: Result) -> list[Report]:
-        """On one sample of the usual length, and on its batch."""
+        """On one sample of the usual length, and on its batch. A cascade's is the mean."""
         if not self._baselines:
             return []
         self._pipeline.progress("Timing", 0)
-        run = self._pipeline.runner(result.state)
-        return [asdict(self._baselines.time(run, batch)) for batch in self._timed_batches()]
+        self._pipeline.model.free_memory()
+        cascade = result.cascade
+        models = (cascade.pruned, cascade.unpruned) if cascade else (result,)
+        runs, speeds = [self._pipeline.runner(each.state) for each in models], []
+        batches = self._timed_batches()
+        for batch, times in zip(batches, self._baselines.time(runs, batches), strict=True):
+            (first, *second), in_float, in_int8 = times
+            speeds.append(
+                {
+                    "shape": next(iter(batch.values())).shape,
+                    "ours": first + (cascade.work * second[0] if cascade else 0),
+                    "close_call": first + second[0] if cascade else None,
+                    "onnxruntime_float": in_float,
+                    "onnxruntime_int8": in_int8,
+                }
+            )
+        return speeds
 
     def sweep(self) -> list[Report]:
         """Agreement and speed at several sparsities, with no distillation."""

@@ -57,6 +57,15 @@ class FloatLayer:
     def in_features(self) -> int:
         return int(self.weight.shape[1])
 
+    def part(self, channels: Array | None = None, features: Array | None = None) -> "FloatLayer":
+        """With only these output channels and input features, in their order. None is all."""
+        weight, bias = self.weight, self.bias
+        if channels is not None:
+            weight, bias = weight[channels], None if bias is None else bias[channels]
+        if features is not None:
+            weight = weight.take(features, axis=1)
+        return replace(self, weight=weight, bias=bias)
+
     def followed_by(self, gain: Array, shift: Array, name: str | None = None) -> "FloatLayer":
         """The layer that gives `(x @ weight.T + bias) * gain + shift`. `name` is a batch norm's."""
         bias = shift if self.bias is None else self.bias * gain + shift

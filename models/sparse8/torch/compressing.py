@@ -46,6 +46,7 @@ def compress(
     block: tuple[int, int] | None = None,
     exclude: Sequence[str] = (),
     task: str | None = None,
+    target: str | None = None,
 ) -> nn.Module:
     """A copy of `module` whose linear layers are quantized, pruned if asked, and run by sparse8.
 
@@ -55,7 +56,14 @@ def compress(
     """
     require_module(module)
     options = Options.parse(
-        sparsity, max_error, min_agreement, recover, block, exclude=exclude, task=task
+        sparsity,
+        max_error,
+        min_agreement,
+        recover,
+        block,
+        exclude=exclude,
+        task=task,
+        target=target,
     )
     module = copy_with(module, {})
     linears = {name or "linear": it for name, it in module.named_modules() if is_plain_linear(it)}

@@ -67,6 +67,17 @@ def compress(
         bool,
         Option("--static", help="Store fixed quantization parameters, from the samples' range."),
     ] = False,
+    target: Annotated[
+        str | None,
+        Option(
+            metavar="CPU_PATH",
+            help="Prune for the CPUs that will serve it, such as avx2 or avx512vnni.",
+        ),
+    ] = None,
+    no_cascade: Annotated[
+        bool,
+        Option("--no-cascade", help="Never send a classifier's close calls to the unpruned model."),
+    ] = False,
     task: sources.Task = None,
     revision: sources.Revision = None,
     max_tokens: sources.MaxTokens = None,
@@ -105,8 +116,9 @@ def compress(
         from sparse8_cli.compression.sources import SampleFiles
 
         csv = data.DataOptions(header, decimal, skip_column, index, array)
+        targets = sparsity, max_error, min_agreement
         options = Options.parse(
-            sparsity, max_error, min_agreement, recover, shape, static, exclude or (), task
+            *targets, recover, shape, static, exclude or (), task, target, no_cascade
         )
         found = Job(
             source,

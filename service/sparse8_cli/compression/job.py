@@ -40,9 +40,11 @@ class Job:
             pipeline = Pipeline(
                 model, samples, self.options, progress, needs_chain=needs_chain, sweeps=self.sweeps
             )
+        peers = report.Peers(pipeline)  # now, as it takes much memory, and so does a result
+        with recorded_warnings() as later:
             result = pipeline.run()
             accuracy = report.accuracy_of(pipeline, result)
-        peers = report.Peers(pipeline)
+        warnings += later
         accuracy["onnxruntime_int8"] = peers.int8()
         name, settings = sources.name_of(self.source), self._reading_options()
         metadata = report.metadata_of(

@@ -28,6 +28,8 @@ def print_verdict(report: Report) -> None:
     if peer := report["onnxruntime_int8"]:
         basis += f". ONNX Runtime's int8 has {percentage(peer['agreement'], peer['uncertainty'])}"
     say(f"{basis}.")
+    if other := report["other_text"]:
+        say(f"On text of another kind (Python's manual): {other['summary']}.")
     if report["speed"]:
         say(f"Speed on one thread: {'; '.join(map(_speed, report['speed']))}.")
     for note in _notes(report):
@@ -45,6 +47,15 @@ def _notes(report: Report) -> list[str]:
     notes = []
     if floats := report["float_layers"]:
         notes.append(f"Left in float, as 8 bits would lose too much: {_named(floats)}.")
+    if cascade := report["cascade"]:
+        slowest = "".join(
+            f", and take {x['close_call'] / x['ours']:.1f}x the mean time"
+            for x in report["speed"][:1]
+        )
+        notes.append(
+            f"{cascade['close_calls']:.0%} of samples are close calls. They go on to the unpruned "
+            f"model, which the file holds too{slowest}. --no-cascade leaves it out."
+        )
     if report["searched"] and not report["pruned"]:
         notes.append(
             "No pruning that gains speed was shown to keep the target. More samples may show it."

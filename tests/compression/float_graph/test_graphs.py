@@ -10,7 +10,7 @@ from sparse8.compression.float_graph.derivatives import RULES
 from sparse8.compression.float_graph.executor import FloatExecutor, as_rows
 from sparse8.compression.float_graph.from_onnx import find_layers, of_onnx
 from sparse8.errors import FormatError
-from tests.compression.whole.models import Exact, encoder, matrix, model_of, normal, run, tokens
+from tests.compression.models import Exact, encoder, matrix, model_of, normal, run, tokens
 
 CONSTANTS = {
     "w": matrix(8, 8),
@@ -82,7 +82,7 @@ def test_a_classifiers_last_block_runs_on_one_token():
     inputs = tokens(5)
     graph = rewritten(encoder(), inputs)
     program = FloatExecutor(graph)
-    tape = program.record(graph.layers, inputs)
+    tape = program.record(graph.layers, inputs, [])
     on_one = [name for name, site in program.sites.items() if tape[site.input].ndim == 2]
     assert on_one == ["out", "up", "down", "head"]
     assert program.sites["up"].activation == "gelu"
@@ -127,7 +127,7 @@ def test_every_rule_is_tried():
 def check_gradients(graph, inputs):
     """Against a difference of two runs, along a random change to each layer."""
     program, (name,) = FloatExecutor(graph), graph.outputs
-    tape = program.record(graph.layers, inputs)
+    tape = program.record(graph.layers, inputs, [site.input for site in program.sites.values()])
     probe, slopes = normal(*tape[name].shape, seed=5), {}
 
     def visit(site, gradient):

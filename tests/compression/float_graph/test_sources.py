@@ -15,8 +15,8 @@ from sparse8 import formats
 from sparse8.compression.float_graph import FloatExecutor, of_onnx, read_float_model
 from sparse8.errors import FormatError
 from sparse8.graph.analysis.batching import Batching
+from tests.compression.models import encoder, features, matrix, model_of, normal, run, tokens
 from tests.compression.pipelines import compressed, fresh_error
-from tests.compression.whole.models import encoder, features, matrix, model_of, normal, run, tokens
 from tests.formats.samples import FIXTURES
 
 
@@ -35,7 +35,7 @@ def test_a_no_op_anywhere_does_not_stop_the_narrowing(no_op, place):
     text = f"g (float[n, 5, 8] t0) => (float[n, 8] t4) {{ {body} }}"
     model, inputs = model_of(text, w=matrix(8, 8), zero=0), {"t0": normal(3, 5, 8)}
     graph = of_onnx(model)
-    tape = FloatExecutor(graph).record(graph.layers, inputs)
+    tape = FloatExecutor(graph).record(graph.layers, inputs, ["t4"])
     assert tape[graph.linears[0].inputs[0]].shape == (3, 8)
     np.testing.assert_allclose(tape["t4"], run(model, inputs)[0], atol=1e-5)
 

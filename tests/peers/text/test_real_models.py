@@ -97,15 +97,16 @@ def new_texts():
 @slow
 @pytest.mark.parametrize("name", EMBEDDERS)
 def test_embeddings(quantized, name):
-    found, expected = (
-        quantized(name).embed(new_texts()),
-        SentenceTransformer(name).encode(new_texts(), batch_size=4),
-    )
-    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    reference = SentenceTransformer(name)
+    expected = reference.encode(new_texts(), batch_size=4)
+
+    def errors_of(found):
+        return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+    errors = errors_of(quantized(name).embed(new_texts()))
     print(f"{name}: relative error {errors.mean():.4f} on average, {errors.max():.4f} at most")
     assert errors.mean() < 0.1
-    # Not the worst: on "<s></s> <mask>", 8-bit rounding in PyTorch too can move MPNet by 0.6.
-    assert np.quantile(errors, 0.95) < 0.2
+    assert errors.max() < 0.2
 
 
 @slow

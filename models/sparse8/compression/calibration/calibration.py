@@ -9,7 +9,7 @@ from sparse8.compression.float_graph import FloatExecutor, Layers, as_rows
 from sparse8.compression.progress import Progress, ticker
 
 #: The fit takes no more rows than these, so its memory does not grow with the samples.
-_ROWS_A_FEATURE, _FEWEST_PRUNING_ROWS, _MOST_PRUNING_ROWS = 8, 8192, 32_768
+_ROWS_A_FEATURE, _FEWEST_PRUNING_ROWS, _MOST_PRUNING_ROWS = 5, 8192, 32_768
 QUANTIZING_ROWS = 2048
 
 
@@ -33,11 +33,12 @@ class Calibration:
         batches: Sequence[Batch],
         rows: int,
         progress: Progress,
+        keeps_labels: bool = False,
     ) -> None:
         self.program, self.layers = program, layers
         self._batch_rows = max(rows_in(program, layers, batch) for batch in batches[:3])
         self.batches = self.first(batches, rows)
-        self.objective = Objective(program, layers, self.batches)
+        self.objective = Objective(program, layers, self.batches, keeps_labels)
         tick = ticker(progress, "Measuring each layer's sensitivity", len(self.batches))
         self.sensitivities = sensitivity.measure(
             program, layers, self.objective, self.batches, tick

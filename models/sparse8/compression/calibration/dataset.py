@@ -137,6 +137,11 @@ class Batches(Sequence[Batch]):
     def sample_count(self) -> int:
         return sum(len(set(pick)) for pick in self._picks)
 
+    @property
+    def sizes(self) -> Array:
+        """Of its samples, in the order of their dataset."""
+        return self.dataset.sizes[sorted({place for pick in self._picks for place in pick})]
+
     def __len__(self) -> int:
         return len(self._picks)
 

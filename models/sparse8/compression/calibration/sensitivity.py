@@ -15,6 +15,7 @@ from functools import partial
 
 import numpy as np
 
+from sparse8.compression import parallel
 from sparse8.compression.calibration.objective import Objective
 from sparse8.compression.calibration.padding import without_padding
 from sparse8.compression.float_graph.executor import FloatExecutor, LayerSite, Tensors, as_rows
@@ -42,6 +43,20 @@ class Sensitivity:
     @property
     def rows(self) -> int:
         return sum(int(np.count_nonzero(each)) for each in self.row_weights)
+
+    def sample_rows(self) -> Array:
+        """How many rows of each sample count."""
+        return np.concatenate(
+            [np.count_nonzero(np.atleast_2d(x), axis=1) for x in self.row_weights]
+        )
+
+    def with_outputs(self, matrix: Array) -> "Sensitivity":
+        """For the same layer in other channels, where G is this matrix."""
+        is_full = self.outputs.ndim == 2
+        before = float(self.outputs.trace() if is_full else self.outputs.sum())
+        growth = float(matrix.trace()) / (before + SMALLEST_NORMAL)
+        outputs = (matrix if is_full else matrix.diagonal()).astype(np.float32)
+        return Sensitivity(outputs, self.total * growth, self.together * growth, self.row_weights)
 
     @property
     def worth(self) -> float:
@@ -72,21 +87,34 @@ def measure(
     batches: Sequence[Tensors],
     on_batch: Callable[[], None],
 ) -> dict[str, Sensitivity]:
-    found = {}
-    for name, layer in layers.items():
+    def empty(name: str) -> Sensitivity:
         # The scores count apart from each other, so there the correlations would be only noise.
-        width, is_score = layer.out_features, program.sites[name].output in objective.names
+        width, is_score = layers[name].out_features, program.sites[name].output in objective.names
         rank = 1 if is_score or width > _WIDEST_IN_FULL else 2
-        found[name] = Sensitivity(np.zeros((width,) * rank, np.float32))
-    random = np.random.default_rng(0)
-    for batch in batches:
-        tape = program.record(layers, batch)
+        return Sensitivity(np.zeros((width,) * rank, np.float32))
+
+    def add_batch(both: tuple[dict[str, Sensitivity], int]) -> None:
+        found, at = both
+        batch = batches[at]
+        tape = program.record(layers, batch, objective.names)
         for name, site in program.sites.items():
             found[name].row_weights.append(np.zeros(tape[site.input].shape[:-1], np.float32))
-        add = partial(_add, found, batch, 1 / len(batches))
-        program.backward(layers, tape, objective.probes(tape, batch, random), add)
-        on_batch()
-    return found
+        probes = objective.probes(tape, batch, np.random.default_rng(at))
+        program.backward(layers, tape, probes, partial(_add, found, batch, 1 / len(batches)))
+
+    # Two batches at a time, each into sums of its own, so that the order of the sums is fixed.
+    even, odd = ({name: empty(name) for name in layers} for _ in range(2))
+    for first in range(0, len(batches), 2):
+        both = list(zip((even, odd), range(first, len(batches)), strict=False))
+        for _ in parallel.each(add_batch, both):
+            on_batch()
+    for name, into in even.items():
+        other = odd.pop(name)
+        into.outputs += other.outputs
+        into.total, into.together = into.total + other.total, into.together + other.together
+        sides = into.row_weights, other.row_weights
+        into.row_weights = [sides[at % 2][at // 2] for at in range(len(batches))]
+    return even
 
 
 def _add(

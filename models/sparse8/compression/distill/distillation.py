@@ -73,7 +73,7 @@ class Distillation:
         targets = [self._program.run(self._teacher, batch, names) for batch in held_out]
 
         def loss(layers: Layers) -> float:
-            runs = (self._program.run(fitted.layers | layers, batch, names) for batch in held_out)
+            runs = (fitted.program.run(fitted.layers | layers, batch, names) for batch in held_out)
             return fmean(each[0] for each in map(self._objective.compare, runs, targets, held_out))
 
         before = loss(fitted.layers)
@@ -100,19 +100,29 @@ class Distillation:
                         optimizers, rate = _optimizers(fitted, result.layers), rate / 2.5
                 progress(spent, result)
                 result.steps += 1
-                self._step(
-                    optimizers, batch, rate * min(1, result.steps / _WARM_UP_STEPS) * (1 - spent)
-                )
+                warmth = min(1, result.steps / _WARM_UP_STEPS)
+                self._step(fitted.program, optimizers, batch, rate * warmth * (1 - spent))
         except KeyboardInterrupt:
             result.interrupted = True
         with suppress(KeyboardInterrupt):
             check()
         return result
 
-    def _step(self, optimizers: Mapping[str, LayerOptimizer], batch: Tensors, rate: float) -> None:
-        layers = self._teacher | _layers(optimizers)
-        exact = self._program.run(self._teacher, batch, [*self._objective.names, *self._sums])
-        tape = self._program.record(layers, batch)
+    def _step(
+        self,
+        student: FloatExecutor,
+        optimizers: Mapping[str, LayerOptimizer],
+        batch: Tensors,
+        rate: float,
+    ) -> None:
+        layers, compared = (
+            self._teacher | _layers(optimizers),
+            [*self._objective.names, *self._sums],
+        )
+        exact = self._program.run(self._teacher, batch, compared)
+        tape = student.record(
+            layers, batch, [*compared, *(x.input for x in student.sites.values())]
+        )
         _, seeds = self._objective.compare(tape, exact, batch)
         for name, curvature in self._sums.items():
             gap = without_padding(tape[name] - exact[name], batch)
@@ -120,17 +130,8 @@ class Distillation:
                 pull = as_rows(gap) @ curvature if curvature.ndim == 2 else gap * curvature
                 pull = pull.reshape(gap.shape) * (_SUMS_WEIGHT / len(self._sums))
                 seeds[name] = seeds.get(name, 0) + pull
-        self._program.backward(
-            layers,
-            tape,
-            seeds,
-            partial(
-                _update,
-                optimizers,
-                tape,
-                rate**2 / sum(each.weights for each in optimizers.values()),
-            ),
-        )
+        effect_a_weight = rate**2 / sum(each.weights for each in optimizers.values())
+        student.backward(layers, tape, seeds, partial(_update, optimizers, tape, effect_a_weight))
 
 
 def _update(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sparse8.compression.float_graph.executor import as_rows
+from sparse8.compression.prune.linear_algebra import Spectrum
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.values import SMALLEST_NORMAL, Array
 
@@ -30,8 +31,9 @@ class KroneckerFactor:
     cuts: Array
 
     @classmethod
-    def of(cls, sizes: Array, eigen: tuple[Array, Array] | None) -> "KroneckerFactor":
-        values, vectors = eigen or (np.ones(1, np.float32), np.zeros((len(sizes), 1), np.float32))
+    def of(cls, sizes: Array, spectrum: Spectrum | None) -> "KroneckerFactor":
+        flat = Spectrum(np.ones(1, np.float32), np.zeros((len(sizes), 1), np.float32))
+        values, vectors, _ = spectrum or flat
         count = min(_STIFF_DIRECTIONS, max(1, len(values) // 2))
         cuts = 1 - values[-count] / values[-count:]
         return cls(sizes, vectors[:, -count:].copy(), cuts)

@@ -15,11 +15,18 @@ class Evaluator:
         self, reference: Runner, batches: Sequence[Batch], task: Task, progress: Progress
     ) -> None:
         self._reference, self._batches = reference, batches
-        self._task, self._progress = task, progress
+        self.task, self._progress = task, progress
 
     def agreement(self, run: Runner, doing: str) -> Agreement:
+        return self.judged(run, doing)[1]
+
+    def judged(self, run: Runner, doing: str) -> tuple[Outputs, Agreement]:
         expected = self._expected
-        return measure(self._task, self._outputs(run, doing), expected)
+        outputs = self._outputs(run, doing)
+        return outputs, measure(self.task, outputs, expected)
+
+    def measure(self, outputs: Outputs) -> Agreement:
+        return measure(self.task, outputs, self._expected)
 
     @cached_property
     def _expected(self) -> Outputs:

@@ -1,4 +1,7 @@
-"""An agreement in words."""
+"""An agreement in words, and as the fields of a report."""
+
+from dataclasses import asdict
+from typing import Any
 
 from sparse8.compression.evaluate.agreement import Agreement
 
@@ -23,3 +26,9 @@ def percentage(agreement: float, uncertainty: float) -> str:
 def sentence(found: Agreement) -> str:
     share = percentage(found.agreement, found.uncertainty)
     return _SENTENCES[found.measure].format(share=share, **found.details)
+
+
+def agreement_fields(found: Agreement) -> dict[str, Any]:
+    fields = asdict(found)
+    del fields["details"]
+    return {**fields, **found.details, "summary": sentence(found)}

@@ -4,6 +4,7 @@ graph                     `FloatGraph`, and the ways from it to something that c
 from_onnx, from_layers    make one from an ONNX model, a chain or a traced module
 scikit_learn              the class names, outputs and scalers that skl2onnx writes
 layer_folding, token_narrowing, weight_sharing, int8_tables     passes over it
+attention_blocks          finds the layers around each attention, and resizes its heads
 executor, derivatives, gelu    run it forward and backward
 """
 

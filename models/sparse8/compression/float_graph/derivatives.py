@@ -55,6 +55,15 @@ def is_known(node: Node, varying: Sequence[bool]) -> bool:
     return node.operator in RULES and not (node.operator in _FIRST_ONLY and any(varying[1:]))
 
 
+def values_needed(node: Node, varying: Sequence[bool]) -> list[str]:
+    """Of its other inputs and outputs that vary, its rule reads only the shapes."""
+    if node.operator in _LINEAR or (node.operator in ("Mul", "Div") and not varying[1]):
+        return []
+    if node.operator in ("Softmax", "LogSoftmax"):
+        return node.writes
+    return node.reads if node.operator in _FROM_INPUTS else [*node.reads, *node.writes]
+
+
 def _product(run: NodeRun) -> Array:
     left, right, g = *run.inputs, run.g
     if right.ndim == 1:
@@ -179,4 +188,9 @@ RULES: dict[str, Callable[[NodeRun], Any]] = {
     "Split": lambda r: np.concatenate(r.gradients, r.node.attribute("axis", 0)),
     "Transpose": _transpose,
 }
+_LINEAR = (
+    *("Add", "Sum", "Sub", "Neg", "Expand", "Identity", "Cast", "Dropout", "Transpose", "Concat"),
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Split", "Slice", "Gather"),
+)
+_FROM_INPUTS = "MatMul", "Mul", "LayerNormalization"
 _FIRST_ONLY = "Pow", "LayerNormalization", "BatchNormalization"

@@ -5,10 +5,12 @@ NumPy multiplies by the layers, and ONNX Runtime runs the nodes between them.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 
+from sparse8.compression import parallel
 from sparse8.compression.float_graph import derivatives
 from sparse8.compression.float_graph.gelu import gelu
 from sparse8.compression.float_graph.graph import FloatGraph, Layers
@@ -55,6 +57,9 @@ class LayerSite:
                 self.residual, self.residual_sum = other, add.writes[0]
                 self.reads.append(other)
 
+    def apply_to_all(self, layer: FloatLayer, runs: Sequence[Tensors]) -> None:
+        parallel.each(lambda run: self.finish(linear(layer, run[self.input]), run), runs)
+
     def finish(self, y: Array, tensors: Tensors, taping: bool = False) -> None:
         """Applies the activation."""
         slope = None
@@ -78,16 +83,16 @@ class _Subgraph:
         made = [name for node in nodes for name in node.writes]
         read = dict.fromkeys(name for node in nodes for name in node.reads)
         self.reads = [name for name in read if name not in made and name not in graph.constants]
-        self._writes = [name for name in made if name in taped or not graph.is_private(name, nodes)]
+        self.writes = [name for name in made if name in taped or not graph.is_private(name, nodes)]
         self._session: Session | None = None
 
     def run(self, tensors: Tensors) -> None:
-        if self._writes:
+        if self.writes:
             self._session = self._session or subgraph_session(
-                self._graph, self.nodes, self.reads, self._writes
+                self._graph, self.nodes, self.reads, self.writes
             )
             results = self._session.run({x: tensors[x] for x in self.reads})
-            tensors.update(zip(self._writes, results, strict=True))
+            tensors.update(zip(self.writes, results, strict=True))
 
 
 class FloatExecutor:
@@ -123,6 +128,12 @@ class FloatExecutor:
         needed = {*graph.outputs, *(site.input for site in sites.values())}
         self._constants = {x: graph.constants[x] for x in needed if x in graph.constants}
         self._last_read = {name: at for at, step in enumerate(self.steps) for name in step.reads}
+        self._for_gradients = {
+            name
+            for node in graph.nodes
+            if not isinstance(node, Linear) and self.passes_gradients(node)
+            for name in derivatives.values_needed(node, [x in self.varying for x in node.inputs])
+        }
 
     def follower(self, site: LayerSite) -> str | None:
         """The layer that alone reads this one's output, if each of the two has one use."""
@@ -141,12 +152,21 @@ class FloatExecutor:
         for at, step in enumerate(self.steps):
             if isinstance(step, LayerSite):
                 yield step
+            else:
+                parallel.each(partial(self._run_subgraph, at, kept), runs)
             for tensors in runs:
-                if isinstance(step, _Subgraph):
-                    step.run(tensors)
-                for name in list(tensors):
-                    if name not in kept and self._last_read.get(name, at) <= at:
-                        del tensors[name]
+                self._forget(at, kept, tensors)
+
+    def _run_subgraph(self, at: int, kept: Collection[str], tensors: Tensors) -> None:
+        step = self.steps[at]
+        assert isinstance(step, _Subgraph)
+        step.run(tensors)
+        self._forget(at, kept, tensors)  # at once, or every run would hold its attention's weights
+
+    def _forget(self, at: int, kept: Collection[str], tensors: Tensors) -> None:
+        for name in list(tensors):
+            if name not in kept and self._last_read.get(name, at) <= at:
+                del tensors[name]
 
     def run(self, layers: Layers, batch: Tensors, wanted: Collection[str]) -> Tensors:
         tensors = dict(batch)
@@ -154,14 +174,20 @@ class FloatExecutor:
             site.finish(linear(layers[site.name], tensors[site.input]), tensors)
         return tensors
 
-    def record(self, layers: Layers, batch: Tensors) -> Tensors:
-        """A run that keeps all that `backward` needs."""
-        tape = self.graph.constants.arrays | batch
-        for step in self.steps:
+    def record(self, layers: Layers, batch: Tensors, wanted: Collection[str]) -> Tensors:
+        """A run that also keeps what `backward` needs, which of most tensors is only the shape."""
+        tape, held = self.graph.constants.arrays | batch, set[str]()
+        for at, step in enumerate(self.steps):
             if isinstance(step, LayerSite):
                 step.finish(linear(layers[step.name], tape[step.input]), tape, taping=True)
+                held.add(step.output)
             else:
                 step.run(tape)
+                held.update(filter(self.is_varying_float, step.writes))
+            done = {name for name in held if self._last_read.get(name, at) <= at}
+            held -= done
+            for name in done.difference(wanted, self._for_gradients):
+                tape[name] = np.broadcast_to(np.float32(np.nan), tape[name].shape)
         return tape
 
     def backward(

@@ -17,7 +17,7 @@ def gelu(x: Array) -> tuple[Array, Array]:
     return y, slope
 
 
-@njit(error_model="numpy")  # type: ignore[untyped-decorator]
+@njit(error_model="numpy", nogil=True)  # type: ignore[untyped-decorator]
 def _gelu(x: Array, y: Array, slope: Array) -> None:
     """max(x, 0) - |x| * tail, where tail = 1 / 2 / p(|x|) ** 16."""
     for at in range(len(x)):

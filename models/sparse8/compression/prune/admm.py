@@ -9,8 +9,8 @@ https://arxiv.org/abs/2401.02938
 
 import numpy as np
 
-from sparse8.compression.calibration.moments import Moments
 from sparse8.compression.prune.blocks import largest_blocks
+from sparse8.compression.prune.linear_algebra import Spectrum
 from sparse8.spec.values import SMALLEST_NORMAL, Array
 
 _STEPS, _GROWING_STEPS, _POLISHING_STEPS = 24, 10, 6
@@ -19,22 +19,29 @@ _FIRST_RHO, _LAST_RHO = 0.08, 0.8
 
 
 class Metric:
-    """`outputs` is G, or None for the identity."""
+    """`inputs` is A. `outputs` is G, or None for the identity."""
 
-    def __init__(self, inputs: Moments, outputs: Array | None) -> None:
-        self._inputs, self._outputs = inputs.hessian, outputs
-        self.values, self._right = inputs.eigen
-        self.output_eigen = None if outputs is None else np.linalg.eigh(outputs)
-        self._left = None
-        if self.output_eigen:
-            values, self._left = self.output_eigen
-            self.values = np.outer(values, self.values)
+    def __init__(self, inputs: Array, outputs: Array | None) -> None:
+        self._inputs, self._outputs = inputs, outputs
+        self.of_inputs = Spectrum.of(inputs)
+        self.of_outputs = None if outputs is None else Spectrum.of(outputs)
 
-    def rotated(self, matrix: Array) -> Array:
-        return np.asarray((matrix if self._left is None else self._left.T @ matrix) @ self._right)
-
-    def restored(self, matrix: Array) -> Array:
-        return np.asarray((matrix if self._left is None else self._left @ matrix) @ self._right.T)
+    def yielded(self, pull: Array, rho: float) -> Array:
+        """How far weights move from the dense ones, under a pull of this strength."""
+        values, vectors, rest = self.of_inputs
+        sizes = self.of_outputs.values[:, None] if self.of_outputs else 1
+        if self.of_outputs:
+            pull = self.of_outputs.vectors.T @ pull
+        along = pull @ vectors
+        if rest is None:
+            along *= rho / (sizes * values + rho)
+            moved = along @ vectors.T
+        else:
+            usual = rho / (sizes * rest + rho)
+            along *= rho / (sizes * values + rho) - usual
+            moved = along @ vectors.T
+            moved += pull * usual
+        return np.asarray(self.of_outputs.vectors @ moved if self.of_outputs else moved)
 
     def times(self, matrix: Array) -> Array:
         left = matrix if self._outputs is None else self._outputs @ matrix
@@ -60,9 +67,7 @@ def nearest_sparse(
         dual *= before / rho
         wanted = dense + dual
         if step > 1:
-            pull = metric.rotated(sparse - wanted)
-            pull *= rho / (metric.values + rho)
-            wanted += metric.restored(pull)
+            wanted += metric.yielded(sparse - wanted, rho)
         sparse = wanted * allowed
         sparse *= largest_blocks(
             sparse, block, sparsity * (1 - max(0, 1 - step / _GROWING_STEPS) ** 3)

@@ -10,10 +10,12 @@ from sparse8.compression.calibration.holdout import Split
 from sparse8.compression.calibration.padding import Runner
 from sparse8.compression.evaluate.evaluator import Evaluator, runner_of
 from sparse8.compression.evaluate.tasks import Task
-from sparse8.compression.float_graph import FloatGraph, Layers, with_small_tables
+from sparse8.compression.float_graph import FloatGraph, with_small_tables
+from sparse8.compression.float_graph.attention_blocks import with_heads
 from sparse8.compression.float_model import FloatModel
 from sparse8.compression.options import Options
 from sparse8.compression.progress import Progress, silent, ticker
+from sparse8.compression.prune.layerwise_fit import Fitted
 from sparse8.compression.quantize.assembly import assembled
 from sparse8.compression.quantize.smoothing import Quantized, quantize_on_samples
 from sparse8.compression.quantize.static_ranges import static_fields
@@ -61,22 +63,27 @@ class Quantizer:
         self.precision = precision
 
     def quantize(
-        self, fitted: Layers, blocks: Mapping[str, tuple[int, int]]
+        self, fitted: Fitted, blocks: Mapping[str, tuple[int, int]]
     ) -> tuple[ModelState, dict[str, Quantized]]:
         """The model, and those of its layers that are quantized."""
         precision = self.precision
         if self._is_calibrated:
             calibration = self._calibration()
-            tick = ticker(self._progress, "Quantizing", len(fitted))
+            tick = ticker(self._progress, "Quantizing", len(fitted.layers))
             layers = quantize_on_samples(calibration, fitted, blocks, precision.smooths, tick)
         else:
-            layers = {n: Quantized(quantize_layer(x, blocks.get(n))) for n, x in fitted.items()}
-        floats = {name: fitted[name] for name in precision.float_layers}
+            layers = {
+                name: Quantized(quantize_layer(layer, blocks.get(name)))
+                for name, layer in fitted.layers.items()
+            }
+        floats = {name: fitted.layers[name] for name in precision.float_layers}
         layers = {name: each for name, each in layers.items() if name not in floats}
         graph = self._graph_with_int8_tables if precision.beyond_layers else self._model.graph
+        if fitted.heads:
+            graph = with_heads(graph, fitted.heads)
         if self._options.static:
             batches = chain(self._split.fit, self._split.held_out)
-            fields = static_fields(self._model.program, fitted, batches, graph.is_chain)
+            fields = static_fields(fitted.program, fitted.layers, batches, graph.is_chain)
             layers = {n: replace(x, state=x.state.replace(**fields[n])) for n, x in layers.items()}
         state = assembled(graph, layers, floats)
         if precision not in self._run_settings:
@@ -88,8 +95,8 @@ class Quantizer:
         plain = Precision(smooths=True, beyond_layers=False)
         if self._is_calibrated and plain != self.precision:
             yield plain
-        layers, smooths = self._model.graph.layers, self._is_calibrated
-        estimates = quantize_on_samples(self._calibration(), layers, {}, smooths, lambda: None)
+        whole, smooths = Fitted(self._model.graph.layers, self._model.program), self._is_calibrated
+        estimates = quantize_on_samples(self._calibration(), whole, {}, smooths, lambda: None)
         worst_first = sorted(estimates, key=lambda name: -estimates[name].error)
         count, most = 0, len(worst_first) // 2
         while count < most:

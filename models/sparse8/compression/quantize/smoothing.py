@@ -11,7 +11,8 @@ import numpy as np
 from sparse8.compression.calibration.calibration import QUANTIZING_ROWS, Calibration
 from sparse8.compression.calibration.padding import Batch
 from sparse8.compression.calibration.sensitivity import Sensitivity
-from sparse8.compression.float_graph import Layers, as_rows, linear
+from sparse8.compression.float_graph import as_rows
+from sparse8.compression.prune.layerwise_fit import Fitted
 from sparse8.compression.quantize.weights import quantize_layer
 from sparse8.spec.float_layer import FloatLayer
 from sparse8.spec.state import LayerState
@@ -62,19 +63,20 @@ class _Candidate:
 
 def quantize_on_samples(
     calibration: Calibration,
-    layers: Layers,
+    fitted: Fitted,
     blocks: Mapping[str, tuple[int, int]],
     may_smooth: bool,
     on_layer: Callable[[], None],
 ) -> dict[str, Quantized]:
-    program, batches = calibration.program, calibration.first(calibration.batches, QUANTIZING_ROWS)
+    program, layers = fitted.program, fitted.layers
+    batches = calibration.first(calibration.batches, QUANTIZING_ROWS)
     runs, found = [dict(batch) for batch in batches], {}
     for site in program.walk(runs):
         if site.name not in found:
             # Layers that read one tensor are smoothed alike, so that it is quantized once.
             inputs, candidates = [run[site.input] for run in runs], {}
             for name in (name for name, it in program.sites.items() if it.input == site.input):
-                candidate = _candidate(layers[name], inputs, calibration.sensitivities[name])
+                candidate = _candidate(fitted, name, inputs, calibration.sensitivities[name])
                 if len(candidate.x) and len(program.uses[name]) == 1:
                     candidates[name] = candidate
                 else:
@@ -86,18 +88,19 @@ def quantize_on_samples(
                 best = _balanced(candidate) if may_smooth and not candidate.smoothing else candidate
                 state = quantize_layer(best.layer, blocks.get(name), best.x.mean(axis=0))
                 found[name] = Quantized(state, best.smoothing, best.error())
-        for run in runs:
-            site.finish(linear(layers[site.name], run[site.input]), run)
+        site.apply_to_all(layers[site.name], runs)
     return {name: found[name] for name in layers}
 
 
-def _candidate(layer: FloatLayer, inputs: Sequence[Array], sensitivity: Sensitivity) -> _Candidate:
+def _candidate(
+    fitted: Fitted, name: str, inputs: Sequence[Array], sensitivity: Sensitivity
+) -> _Candidate:
     counted = zip(inputs, sensitivity.row_weights, strict=False)
     x = np.concatenate([as_rows(each)[weights.ravel() > 0] for each, weights in counted])
-    sizes = sensitivity.channels()[0].astype(np.float64) * sensitivity.total**0.5
-    if len(sizes) != layer.out_features:  # some neurons have gone
-        sizes = np.full(layer.out_features, np.sqrt(np.mean(sizes**2)))
-    return _Candidate(layer, x, sizes)
+    sizes, total = sensitivity.channels()[0], sensitivity.total
+    if learned := fitted.preconditioners.get(name):  # the fit may have changed its channels
+        sizes, total = learned.channels.sizes, learned.total
+    return _Candidate(fitted.layers[name], x, sizes.astype(np.float64) * total**0.5)
 
 
 def _real_rows(inputs: Sequence[Array], batches: Sequence[Batch]) -> Array:

@@ -1,4 +1,4 @@
-"""Finds the highest whole percentage of sparsity whose result stays within a limit."""
+"""Chooses the whole percentages of sparsity to try, and returns the best result."""
 
 import math
 from bisect import bisect_left
@@ -13,6 +13,9 @@ _AIM = 0.98
 _SAFE_AIM = 0.7
 #: No guess multiplies the expected squared error of the sparsest pass so far by more than this.
 _LONGEST_STRIDE = 16
+_CASCADE_PERCENTS, _FIRST_CASCADE = (50, 68, 80, 87, 92, 95), 87
+#: Of the unpruned model's time. A cascade that takes more needs less sparsity.
+_MOSTLY_CLOSE_CALLS = 0.5
 
 
 def by_bisection(unpruned: T, trial: Callable[[int], T], loss: Callable[[T], float]) -> T:
@@ -65,4 +68,20 @@ def by_interpolation(
             high = percent
         excess[percent] = max(min(found, 1e6) ** 2 - floor, room / 100, 1e-12)
         scale = excess[percent] / (expected(percent) or 1e-12)
+    return best
+
+
+def by_descent(trial: Callable[[int], T], time: Callable[[T], float]) -> T:
+    """The quickest cascade. More sparsity speeds its first model up, but adds close calls."""
+    start = _CASCADE_PERCENTS.index(_FIRST_CASCADE)
+    best = first = trial(_FIRST_CASCADE)
+    if time(best) < _MOSTLY_CLOSE_CALLS:
+        for percent in _CASCADE_PERCENTS[start + 1 :]:
+            if time(result := trial(percent)) >= time(best):
+                break
+            best = result
+    for percent in reversed(_CASCADE_PERCENTS[:start]) if best is first else ():
+        if time(result := trial(percent)) >= time(best) and time(best) < 1:
+            break
+        best = result
     return best

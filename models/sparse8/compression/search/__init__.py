@@ -1,0 +1,1 @@
+"""Finds the quickest model that keeps a target."""
