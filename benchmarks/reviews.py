@@ -27,3 +27,7 @@ def labelled_reviews():
 
 def sentences(review):
     return [each for each in re.split(r"(?<=[.!?])\s+", review) if len(each) > 30]
+
+
+def middle_sentences(reviews):
+    return [each[len(each) // 2] for each in map(sentences, reviews) if each]

@@ -1,6 +1,7 @@
 """sparse8 and its peers, each in its own best int8 form and on one thread.
 
-An engine is a function from a batch of texts' token ids to their logits or unit embeddings.
+An engine is a function from a batch of texts' token ids to their logits or unit embeddings. A
+tagger's logits have a row for each token.
 """
 
 import ctranslate2
@@ -25,8 +26,9 @@ def ours(case):
     names = [each.name for each in network.inputs]
 
     def run(token_ids):
-        (output,) = network(workloads.padded(token_ids, names)).values()
-        return output
+        inputs = workloads.padded(token_ids, names)
+        (output,) = network(inputs).values()
+        return output[inputs["attention_mask"] == 1] if case.task == "tag" else output
 
     return run
 
@@ -56,8 +58,10 @@ def _embeddings(hidden, mask):
 def _from_graph(case, input_names, infer):
     def run(token_ids):
         inputs = workloads.padded(token_ids, input_names)
-        output = infer(inputs)
-        return output if case.is_classifier else _embeddings(output, inputs["attention_mask"])
+        output, mask = infer(inputs), inputs["attention_mask"]
+        if case.task == "embed":
+            return _embeddings(output, mask)
+        return output[mask == 1] if case.task == "tag" else output
 
     return run
 
@@ -84,7 +88,7 @@ def _quantize_with_nncf(case, path):
 
     model = openvino.Core().read_model(zoo.exported(case.model, "sdpa"))
     names = [each.any_name for each in model.inputs]
-    token_ids = workloads.tokenize(case.hub_id, workloads.calibration()[:_NNCF_SAMPLES])
+    token_ids = case.tokenize(workloads.calibration()[:_NNCF_SAMPLES])
     overflow_fix = nncf.OverflowFix.ENABLE if SEVEN_BITS else nncf.OverflowFix.DISABLE
     quantized = nncf.quantize(
         model,
@@ -114,28 +118,31 @@ def open_vino(case):
 def _convert_to_ctranslate2(case, path):
     converter = ctranslate2.converters.TransformersConverter(case.hub_id)
     converter.convert(str(path), quantization="int8")
-    if case.is_classifier:  # it converts only the encoder, so DistilBERT's head runs in NumPy
-        from transformers import AutoModelForSequenceClassification
-
-        weights = AutoModelForSequenceClassification.from_pretrained(case.hub_id).state_dict()
-        np.savez(path / "head.npz", **{k: v for k, v in weights.items() if "classifier" in k})
+    # It converts only the encoder, so a head runs in NumPy.
+    weights = zoo.pretrained(case.model).state_dict()
+    np.savez(path / "head.npz", **{k: v for k, v in weights.items() if "classifier" in k})
 
 
 def c_translate2(case):
     name = f"{case.model}-ctranslate2"
     folder = zoo.cached(name, lambda path: _convert_to_ctranslate2(case, path), suffix="")
     encoder = ctranslate2.Encoder(str(folder), compute_type="int8", intra_threads=1)
-    head = dict(np.load(folder / "head.npz")) if case.is_classifier else None
+    head = dict(np.load(folder / "head.npz"))
 
     def linear(name, x):
         return x @ head[f"{name}.weight"].T + head[f"{name}.bias"]
 
     def run(token_ids):
-        output = encoder.forward_batch(token_ids)
-        hidden = np.asarray(output.last_hidden_state)
-        if head:
+        mask, types = workloads.padded(token_ids, ["attention_mask", "token_type_ids"]).values()
+        if case.task == "rerank":
+            types = [row[: len(ids)] for row, ids in zip(types.tolist(), token_ids, strict=True)]
+            output = encoder.forward_batch(token_ids, token_type_ids=types)
+            return linear("classifier", np.asarray(output.pooler_output))
+        hidden = np.asarray(encoder.forward_batch(token_ids).last_hidden_state)
+        if case.task == "classify":
             return linear("classifier", np.maximum(linear("pre_classifier", hidden[:, 0]), 0))
-        mask = workloads.padded(token_ids, ["attention_mask"])["attention_mask"]
+        if case.task == "tag":
+            return linear("classifier", hidden[mask == 1])
         return _embeddings(hidden, mask)
 
     return run

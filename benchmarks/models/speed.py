@@ -21,6 +21,8 @@ MOST_PADDED = 1.6
 #: A quicker call is made twice, because the others have emptied the caches.
 WARMED_BELOW_SECONDS = 0.05
 NEIGHBOURS = 10
+#: A reranker's pairs come query by query, with this many documents for each.
+DOCUMENTS = 100
 
 
 class Fidelity(NamedTuple):
@@ -39,14 +41,14 @@ class Result(NamedTuple):
 def measure(case):
     ours, peers = engines.ours(case), engines.peers(case)
     sparse8.set_num_threads(1)
-    token_ids = workloads.tokenize(case.hub_id, workloads.scored())
+    token_ids = case.tokenize(workloads.scored())
     exact = float_answers(case, token_ids)
     # A peer's forms have the same int8 weights, so its last one stands for all.
     scored = {OURS: ours} | {name: list(forms.values())[-1] for name, forms in peers.items()}
     answers = {name: singly(engine, token_ids) for name, engine in scored.items()}
     # Scoring comes first, because it also lets OpenVINO compile for most lengths.
     seconds = {
-        title: _time(ours, peers, workloads.tokenize(case.hub_id, texts))
+        title: time_workload({OURS: ours}, peers, case.tokenize(texts), with_two_threads=True)
         for title, texts in workloads.timed().items()
     }
     return Result(seconds, {name: fidelity(case, y, exact) for name, y in answers.items()})
@@ -65,10 +67,14 @@ def float_answers(case, token_ids):
 
 
 def fidelity(case, answers, exact):
-    if case.is_classifier:
-        agreement = np.mean(answers.argmax(1) == exact.argmax(1))
+    if case.task in ("classify", "tag"):
+        found, expected = answers.argmax(1), exact.argmax(1)
+        # A tagger is judged on the tokens that either model marks. Its label 0 is "O".
+        counts = (found != 0) | (expected != 0) | (case.task == "classify")
+        agreement = np.mean((found == expected)[counts])
     else:
-        kept = map(np.intersect1d, _neighbours(answers), _neighbours(exact))
+        best = _neighbours if case.task == "embed" else _best_documents
+        kept = map(np.intersect1d, best(answers), best(exact))
         agreement = np.mean([len(each) for each in kept]) / NEIGHBOURS
     error = np.linalg.norm(answers - exact) / np.linalg.norm(exact)
     return Fidelity(float(agreement), float(error))
@@ -78,6 +84,10 @@ def _neighbours(embeddings):
     similarity = embeddings @ embeddings.T
     np.fill_diagonal(similarity, -np.inf)
     return np.argsort(-similarity)[:, :NEIGHBOURS]
+
+
+def _best_documents(scores):
+    return np.argsort(-scores.reshape(-1, DOCUMENTS))[:, :NEIGHBOURS]
 
 
 def feedings(token_ids):
@@ -95,10 +105,11 @@ def _run(engine, batches):
         engine(batch)
 
 
-def _time(ours, peers, token_ids):
-    """Each engine's median seconds: ours on one padded batch, and each peer at its best."""
-    names = [OURS, TWO_THREADS] if usable_cores() > 1 else [OURS]
-    calls = {(name,): partial(ours, token_ids) for name in names}
+def time_workload(ours, peers, token_ids, with_two_threads=False):
+    """Median seconds by name: each of `ours` on one padded batch, and each peer at its best."""
+    if with_two_threads and usable_cores() > 1:
+        ours = ours | {TWO_THREADS: ours[OURS]}
+    calls = {(name,): partial(engine, token_ids) for name, engine in ours.items()}
     for name, forms in peers.items():
         for form, engine in forms.items():
             for size, batches in feedings(token_ids):
@@ -121,7 +132,7 @@ def _time(ours, peers, token_ids):
             calls = {key: call for key, call in calls.items() if key in kept or key not in best}
     # The first round only warms up.
     medians = {key: median(each[1:]) for key, each in times.items() if each[1:]}
-    return {name: min(_of_engine(medians, name).values()) for name in (*names, *peers)}
+    return {name: min(_of_engine(medians, name).values()) for name in (*ours, *peers)}
 
 
 def _of_engine(seconds, name):

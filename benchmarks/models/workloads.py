@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from benchmarks.reviews import HELD_OUT, labelled_reviews, sentences
+from benchmarks.reviews import HELD_OUT, labelled_reviews, middle_sentences
 
 MAX_TOKENS = 256
 QUERY = "what is the best science fiction film of the nineties"
@@ -12,16 +12,14 @@ QUERY = "what is the best science fiction film of the nineties"
 PEER_BATCH_SIZES = 1, 4, 8, 32
 _SCORED_SENTENCES, _SCORED_REVIEWS = 200, 8
 _CALIBRATION_SENTENCES, _CALIBRATION_REVIEWS = 1000, 250
-
-
-def _middle_sentences(reviews):
-    return [each[len(each) // 2] for each in map(sentences, reviews) if each]
+#: It ends the first text of a pair, in the vocabularies of all the models here.
+_SEPARATOR = 102
 
 
 def timed():
     """Each workload's texts."""
     reviews = list(labelled_reviews())[:100]
-    short = _middle_sentences(reviews[12:])
+    short = middle_sentences(reviews[12:])
     return {
         "One query": [QUERY],
         "32 sentences": short[:32],
@@ -33,13 +31,13 @@ def timed():
 def scored():
     """The texts on which agreement with the float model is measured."""
     reviews = list(labelled_reviews())[100:HELD_OUT]
-    return reviews[:_SCORED_REVIEWS] + _middle_sentences(reviews)[-_SCORED_SENTENCES:]
+    return reviews[:_SCORED_REVIEWS] + middle_sentences(reviews)[-_SCORED_SENTENCES:]
 
 
 def calibration():
     """Sentences and whole reviews, mixed. None comes from a review that is timed or scored."""
     reviews = list(labelled_reviews())[HELD_OUT : HELD_OUT + 2 * _CALIBRATION_SENTENCES]
-    texts = _middle_sentences(reviews)[:_CALIBRATION_SENTENCES] + reviews[-_CALIBRATION_REVIEWS:]
+    texts = middle_sentences(reviews)[:_CALIBRATION_SENTENCES] + reviews[-_CALIBRATION_REVIEWS:]
     order = np.random.default_rng(0).permutation(len(texts))
     return [" ".join(texts[at].split()) for at in order]
 
@@ -51,22 +49,22 @@ def _tokenizer(hub_id):
     return AutoTokenizer.from_pretrained(hub_id)
 
 
-def tokenize(hub_id, texts):
-    """Each text's token ids."""
-    return _tokenizer(hub_id)(texts, truncation=True, max_length=MAX_TOKENS)["input_ids"]
+def tokenize(hub_id, texts, max_tokens=MAX_TOKENS):
+    """The token ids of each text, or of each pair."""
+    return _tokenizer(hub_id)(texts, truncation=True, max_length=max_tokens)["input_ids"]
 
 
 def padded(token_ids, input_names):
     """One batch, padded to its longest text, as the named inputs of an encoder."""
     lengths = np.array([len(ids) for ids in token_ids])
-    mask = np.arange(lengths.max()) < lengths[:, None]
+    places = np.arange(lengths.max())
+    mask = places < lengths[:, None]
     ids = np.zeros(mask.shape, np.int64)
     ids[mask] = np.concatenate(token_ids)
-    inputs = {
-        "input_ids": ids,
-        "attention_mask": mask.astype(np.int64),
-        "token_type_ids": np.zeros_like(ids),
-    }
+    inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+    if "token_type_ids" in input_names:
+        first_ends = np.array([each.index(_SEPARATOR) for each in token_ids])
+        inputs["token_type_ids"] = inputs["attention_mask"] * (places > first_ends[:, None])
     return {name: inputs[name] for name in input_names}
 
 

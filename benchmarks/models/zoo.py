@@ -24,24 +24,38 @@ FOLDER = Path(os.environ.get("SPARSE8_MODELS") or Path(__file__).parents[2] / "b
 
 class HubModel(NamedTuple):
     hub_id: str
-    #: Its class in `transformers`, and the output that is exported.
-    kind: str
-    output: str
+    #: A key of `CLASSES`.
+    task: str
+
+    @property
+    def output(self):
+        return "last_hidden_state" if self.task == "embed" else "logits"
 
 
+#: In `transformers`.
+CLASSES = {
+    "embed": "AutoModel",
+    "classify": "AutoModelForSequenceClassification",
+    "rerank": "AutoModelForSequenceClassification",
+    "tag": "AutoModelForTokenClassification",
+    "classify images": "AutoModelForImageClassification",
+}
 MODELS = {
     "distilbert": HubModel(
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        "AutoModelForSequenceClassification",
-        "logits",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classify"
     ),
-    "minilm": HubModel("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "last_hidden_state"),
-    "e5": HubModel("intfloat/e5-small-v2", "AutoModel", "last_hidden_state"),
-    "vit": HubModel("google/vit-base-patch16-224", "AutoModelForImageClassification", "logits"),
+    "minilm": HubModel("sentence-transformers/all-MiniLM-L6-v2", "embed"),
+    "e5": HubModel("intfloat/e5-small-v2", "embed"),
+    "ner": HubModel("dslim/bert-base-NER", "tag"),
+    "reranker": HubModel("cross-encoder/ms-marco-MiniLM-L6-v2", "rerank"),
+    "vit": HubModel("google/vit-base-patch16-224", "classify images"),
 }
 FORMS = {"dynamic": "dynamic", "qdq": "QDQ", "qoperator": "QOperator"}
 #: The heads and the width, which ONNX Runtime's optimizer can't tell from these graphs.
-ENCODER_SIZES = {"distilbert": (12, 768), "minilm": (12, 384), "e5": (12, 384)}
+ENCODER_SIZES = {
+    **dict.fromkeys(("distilbert", "ner"), (12, 768)),
+    **dict.fromkeys(("minilm", "e5", "reranker"), (12, 384)),
+}
 STATIC_FORMS = {
     "qdq": quantization.QuantFormat.QDQ,
     "qoperator": quantization.QuantFormat.QOperator,
@@ -157,12 +171,17 @@ def samples(model):
     return [dict(tokenizer([text], return_tensors="np", **options)) for text in paragraphs()]
 
 
-def _export(model, attention, path):
-    import torch
+def pretrained(model, **options):
     import transformers
 
-    hub_name, kind, output = MODELS[model]
-    module = getattr(transformers, kind).from_pretrained(hub_name, attn_implementation=attention)
+    hub_id, task = MODELS[model]
+    return getattr(transformers, CLASSES[task]).from_pretrained(hub_id, **options)
+
+
+def _export(model, attention, path):
+    import torch
+
+    module, output = pretrained(model, attn_implementation=attention), MODELS[model].output
     example = {
         name: torch.from_numpy(np.concatenate([array, array]))
         for name, array in samples(model)[0].items()
@@ -186,7 +205,7 @@ def _export(model, attention, path):
         input_names=list(example),
         output_names=[output],
         dynamic_axes=dict.fromkeys(example, free)
-        | {output: {0: "batch"} if output == "logits" else free},
+        | {output: free if MODELS[model].task in ("embed", "tag") else {0: "batch"}},
         opset_version=17,
         dynamo=False,
     )
