@@ -7,7 +7,7 @@ DEPLOY := .venv-deploy/bin
 PROGRAMS := .cache/programs
 FLOORS := build/floors.txt
 # These start many servers, which takes as long as all of `make test`.
-SERVER_TESTS := tests/service tests/examples
+SERVER_TESTS := tests/service tests/release tests/examples
 # What the targets for other versions of the dependencies run. TESTS=... runs others.
 LOWEST_TESTS := tests/release
 TORCH_TESTS := $(addprefix tests/peers/test_,torch_adapter.py saved_modules.py hugging_face.py)

@@ -32,6 +32,7 @@ STUDIES = {
         "DistilBERT SST-2",
         [
             *_both_ways("distilbert", texts.sample_reviews, 0.97),
+            _both_ways("distilbert", texts.sample_reviews, 0.95)[1],
             CASES["distilbert"]._replace(title="`--sparsity 0.75`"),
         ],
         {WHOLE_REVIEWS: lambda: list(texts.labelled_whole_reviews()), "the manual": texts.manual},

@@ -99,6 +99,17 @@ def test_a_graph_that_only_looks_like_one_is_run_as_it_is_written(cascade):
     assert relative(found[~close], scores(cascade.unpruned, few)[~close]) < 0.03
 
 
+def test_a_second_model_that_is_broadcast_is_run_as_it_is_written(cascade):
+    state = joined(cascade).state
+    model = onnx.ModelProto.FromString(state.model.SerializeToString())
+    best = onnx.helper.make_node("ReduceMax", [model.graph.node[-1].input[1]], ["best"], axes=[-1])
+    model.graph.node[-1].input[1] = "best"
+    model.graph.node.insert(len(model.graph.node) - 1, best)
+    close = {name: x[are_close(cascade)][:5] for name, x in NEW.items()}
+    expected = scores(cascade.unpruned, close).max(-1, keepdims=True).repeat(3, -1)
+    assert relative(build(state.replace(model=model))(close)["logits"], expected) < 0.05
+
+
 def test_a_search_keeps_its_target_on_new_samples_with_a_cascade_or_without():
     with_one, without = (searched(0.975, no_cascade=it) for it in (False, True))
     assert (bool(with_one.cascade), without.cascade) == (True, None)

@@ -27,7 +27,11 @@ def error_of(model, result):
 
 @pytest.mark.parametrize(
     ("scores", "may_lose_heads"),
-    [("plain", [True, True]), ("a bias for each head", [False, False])],
+    [
+        ("plain", [True, True]),
+        ("a bias for each head", [False, False]),
+        ("a mask in the first block's shape", [False, False]),
+    ],
 )
 def test_what_may_be_resized(scores, may_lose_heads):
     model = FloatModel.of_onnx(transformer(scores=scores))

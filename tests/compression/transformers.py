@@ -28,6 +28,9 @@ SCORES = {
     "plain": "scaled# = Mul(products#, scale) scores# = Add(scaled#, bias)",
     "a bias for each head": """scaled# = Mul(products#, scale) masked# = Add(scaled#, bias)
         scores# = Add(masked#, by_head)""",
+    "a mask in the first block's shape": """heads# = Shape<end=2>(qt0)
+        full# = Concat<axis=0>(heads#, ones) spread# = Expand(bias, full#)
+        scaled# = Mul(products#, scale) scores# = Add(scaled#, spread#)""",
     "a scale from the width": """shape# = Shape<start=3>(qt#) width# = Cast<to=1>(shape#)
         root# = Sqrt(width#) scaled# = Div(products#, root#) scores# = Add(scaled#, bias)""",
 }
@@ -59,6 +62,7 @@ def transformer(task="tag", scores="plain", gain=1, **constants):
     }
     weights |= {name: gain * x for name, x in weights.items() if name[:-1] in ("out", "narrow")}
     others = {"split": [0, 0, HEADS, HEAD_WIDTH], "merge": [0, 0, inner], "middle": [1, 2]}
+    others["ones"] = [1, 1]
     others |= {"zero": 0, "nothing": 0.0, "lowest": np.finfo("f4").min, "scale": HEAD_WIDTH**-0.5}
     others |= {"table": features(WORDS, WIDTH), "gains": 1 + normal(WIDTH) / 9}
     others |= {"query_bias": normal(inner) / 4, "head": matrix(WIDTH, 3)}

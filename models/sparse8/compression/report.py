@@ -15,6 +15,7 @@ from sparse8.compression.model_agreement import compare
 from sparse8.compression.options import DEFAULT_FLOOR
 from sparse8.compression.pipeline import Pipeline
 from sparse8.compression.result import Result
+from sparse8.errors import TensorError
 from sparse8.spec.metadata import Metadata
 
 Report = dict[str, Any]
@@ -65,7 +66,11 @@ def _on_other_text(pipeline: Pipeline, result: Result) -> Report | None:
     def progress(_: str, share: float) -> None:
         pipeline.progress("Comparing on text of another kind", share)
 
-    return compare(exact, ours, (texts, texts), pipeline.options.task, progress)
+    try:
+        return compare(exact, ours, (texts, texts), pipeline.options.task, progress)
+    except TensorError as error:  # the result still holds for the user's own texts
+        warn(f"the agreement on text of another kind is absent: {error}")
+        return None
 
 
 def _advice(pipeline: Pipeline, result: Result) -> str:

@@ -48,7 +48,9 @@ def find_attention_blocks(
     """Those that a trial on this batch shows can be resized."""
     blocks = list(_candidates(source, program, batch))
     for tried in blocks, [replace(block, may_lose_heads=False) for block in blocks]:
-        if tried and _passes_trial(source, program, tried, batch):
+        # Every other one, as blocks may share a mask that has the shape of one of them.
+        halves = filter(None, (tried[::2], tried[1::2]))
+        if all(_passes_trial(source, program, half, batch) for half in halves):
             return tried
     return []
 

@@ -64,11 +64,16 @@ class Search:
         if not self._pruner:
             return trials.by_bisection(unpruned, self._trial, self._loss_of)
         may_cascade = not (options.no_cascade or options.max_error)
+        pruner, cascade = self._pruner(), None
         if may_cascade and can_cascade(unpruned.state, self._evaluator.task):
-            cascade = self._quickest_cascade(unpruned, self._pruner())
-            if cascade:
-                return joined(cascade)
-        return self._sparsest(unpruned, self._pruner())
+            cascade = self._quickest_cascade(unpruned, pruner)
+        if cascade and cascade.share:
+            return joined(cascade)
+        best = self._sparsest(unpruned, pruner)
+        if cascade and cascade.pruned.target > best.target:
+            best = cascade.pruned
+        gains = pruner.share_of_time(best.target) < _WORTHWHILE
+        return best if gains or options.max_error else unpruned
 
     def cascade(self, pruned: Result, unpruned: Result) -> Cascade:
         measure = self._evaluator.measure
@@ -80,7 +85,7 @@ class Search:
         return self.loss(result.agreement)
 
     def _quickest_cascade(self, unpruned: Result, pruner: Pruner) -> Cascade | None:
-        """None if pruning alone can be about as quick."""
+        """It may need no close calls. None if pruning alone can be about as quick."""
         failing = [100]
 
         def trial(percent: int) -> Cascade:
@@ -104,7 +109,7 @@ class Search:
     def _sparsest(self, unpruned: Result, pruner: Pruner) -> Result:
         max_error, min_agreement = self._options.max_error, self._options.min_agreement
         weights = sum(layer.weight.size for layer in unpruned.fitted.layers.values())
-        best = trials.by_interpolation(
+        return trials.by_interpolation(
             unpruned,
             self._trial,
             self._loss_of,
@@ -113,4 +118,3 @@ class Search:
             first_scale=(max_error or 2 * (1 - (min_agreement or 0))) ** -2,
             most_trials=_QUICK_TRIALS if weights < _QUICK_WEIGHTS else _TRIALS,
         )
-        return best if max_error or pruner.share_of_time(best.target) < _WORTHWHILE else unpruned

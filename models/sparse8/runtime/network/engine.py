@@ -184,5 +184,7 @@ def _runner(graph: Graph, state: NetworkState, max_bytes: float) -> GraphRunner:
     if cascade := find_cascade(graph, state.metadata.padding_mask):
         made = cascade.first.producers.keys() | cascade.second.producers.keys()
         if made.issuperset(use.output for use in state.uses):
-            return CascadeRunner(cascade, state, max_bytes)
+            runner = CascadeRunner(cascade, state, max_bytes)
+            if not runner.broadcasts:
+                return runner
     return GraphRunner(graph, state, max_bytes)

@@ -59,6 +59,11 @@ class GraphRunner:
         self._program = self._compile(graph, state)
         self._dynamic, self._mask = state.dynamic, state.metadata.padding_mask
         self._output_names = tuple(spec.name for spec in state.outputs)
+        #: Of each output, as inferred: None for a free dimension.
+        self.output_shapes = [
+            tuple(size if isinstance(size, int) else None for size in graph.shape(name))
+            for name in self._output_names
+        ]
 
         subgraphs = [step for step in steps if isinstance(step, OnnxRuntimeSubgraph)]
         for subgraph in subgraphs:
@@ -117,6 +122,11 @@ class CascadeRunner(GraphRunner):
         super().__init__(cascade.first, state, max_bytes)
         self._second = second = GraphRunner(cascade.second, state, max_bytes)
         self._least_margin = cascade.least_margin
+        #: If so, the graph's `Where` broadcasts, and does more than choose.
+        self.broadcasts = any(
+            shape not in ((), state.outputs[0].shape)
+            for shape in (*self.output_shapes, *second.output_shapes)
+        )
         self.layers = second.layers | self.layers
         self.nbytes += second.nbytes
         self.is_dynamic |= second.is_dynamic

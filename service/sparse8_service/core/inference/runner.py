@@ -67,7 +67,9 @@ class Runner:
             elif last.request_bytes / 2 <= context.request_bytes <= last.request_bytes * 2:
                 if last.needed is None:
                     raise QueueFullError(last.wait, self._max_queue_seconds, last.seconds - since)
-                if error := too_late(last.wait - since, last.needed - since, context.deadline):
+                wait, scale = last.wait - since, context.request_bytes / (last.request_bytes or 1)
+                needed = wait + scale * (last.needed - last.wait)
+                if error := too_late(wait, needed, context.deadline):
                     raise error
 
     async def infer(
