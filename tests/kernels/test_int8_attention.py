@@ -12,17 +12,18 @@ from tests.kernels.test_kernels import fenced
 
 def attend(queries, keys, values, scale):
     """The kernel's answer, or None. Reading or writing past any array crashes the test."""
-    count, features = keys.shape
-    size = 4 * int8_attention.scratch_floats(count, features) + CACHE_LINE
+    (count, key_features), features = keys.shape, values.shape[1]
+    size = 4 * int8_attention.scratch_floats(count, max(key_features, features)) + CACHE_LINE
     arrays = {
         "queries": fenced(np.float32(queries)),
         "keys": fenced(np.float32(keys)),
         "values": fenced(np.float32(values)),
-        "out": fenced(np.zeros(queries.shape, np.float32)),
+        "out": fenced(np.zeros(values.shape, np.float32)),
         "scratch": fenced(np.full(size, 0xFF, np.uint8)),
-        "strides": np.full(20, features, np.int64),
+        "strides": np.repeat([key_features] * 2 + [features] * 3, 4),
     }
-    sizes = {"query_count": count, "key_count": count, "key_features": features}
+    sizes = {"query_count": count, "key_count": count, "key_features": key_features}
+    sizes["value_features"] = features
     unused = dict.fromkeys(AttentionJob.__annotations__, 0)
     job = AttentionJob.new(**unused | arrays | sizes | {"scale": scale, "out_pitch": features})
     return None if THREAD_POOL.run_parallel(int8_attention.attend_int8, job, 1) else arrays["out"]
@@ -38,6 +39,14 @@ def in_floats(queries, keys, values, scale):
 def test_it_is_close_to_floats(shape):
     queries, keys, values = np.random.default_rng(0).normal(size=(3, *shape))
     operands = queries, keys + 5, values, shape[1] ** -0.5
+    expected = in_floats(*operands)
+    assert np.linalg.norm(attend(*operands) - expected) < 0.04 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("widths", [(16, 64), (256, 16)])
+def test_keys_and_values_may_differ_in_width(widths):
+    normal = np.random.default_rng(0).normal
+    operands = *normal(size=(2, 70, widths[0])), normal(size=(70, widths[1])), widths[0] ** -0.5
     expected = in_floats(*operands)
     assert np.linalg.norm(attend(*operands) - expected) < 0.04 * np.linalg.norm(expected)
 
