@@ -26,3 +26,16 @@ def answer(result, inputs):
 
 def fresh_error(model, result, inputs):
     return relative(answer(result, inputs), run(model, inputs)[0])
+
+
+class Clock:
+    """Moves a second each time that it is read, and may press Ctrl-C."""
+
+    def __init__(self, stop=None):
+        self.now, self.stop = 0, stop
+
+    def monotonic(self):
+        self.now += 1
+        if self.now == self.stop:
+            raise KeyboardInterrupt
+        return self.now

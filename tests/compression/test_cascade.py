@@ -12,7 +12,7 @@ from sparse8.compression.search import trials
 from sparse8.compression.search.cascade import joined
 from sparse8.runtime import build
 from tests.compression.models import relative, run, tokens
-from tests.compression.pipelines import compressed, pipeline_of
+from tests.compression.pipelines import Clock, compressed, pipeline_of
 from tests.compression.transformers import transformer
 from tests.layers import assert_same
 
@@ -124,8 +124,9 @@ def test_there_is_none_where_pruning_alone_is_as_quick_or_the_scores_count():
     assert not searched(0.975, max_error=0.05).cascade
 
 
-def test_recovery_sets_the_margin_again():
-    result = searched(0.975, recover=0.01)
+def test_recovery_sets_the_margin_again(monkeypatch):
+    monkeypatch.setattr("sparse8.compression.pipeline.time", Clock())
+    result = searched(0.975, recover=0.5)
     assert result.distilled.steps
     assert result.agreement.agreement > 0.975
 

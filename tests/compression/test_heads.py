@@ -14,7 +14,7 @@ from sparse8.errors import ParameterError
 from sparse8.kernels.cpu import PATHS
 from sparse8.runtime import build
 from tests.compression.models import WORDS, matrix, normal, relative, run, tokens
-from tests.compression.pipelines import answer, compressed, pipeline_of
+from tests.compression.pipelines import Clock, answer, compressed, pipeline_of
 from tests.compression.transformers import HEAD_WIDTH, HEADS, WIDTH, transformer
 
 SAMPLES, NEW = tokens(500), tokens(100, seed=1)
@@ -99,12 +99,13 @@ def test_keys_and_values_of_different_widths_at_each_kernels_length(key_width):
         assert relative(network(inputs)["logits"], run(model, inputs)[0]) < 0.04
 
 
-def test_recovery_trains_a_resized_model():
+def test_recovery_trains_a_resized_model(monkeypatch):
+    monkeypatch.setattr("sparse8.compression.pipeline.time", Clock())
     pipeline = pipeline_of(transformer(), SAMPLES, 0.85)
     before = pipeline.run()
-    after = pipeline.distilled(before, 0.02)
+    after = pipeline.distilled(before, 2)
     assert after.fitted.heads == before.fitted.heads != {}
-    assert after.distilled.best <= after.distilled.before < 2 * before.agreement.error**2
+    assert after.distilled.best < after.distilled.before < 2 * before.agreement.error**2
 
 
 def test_a_modules_attention_keeps_its_sizes():

@@ -21,7 +21,7 @@ from tests.compression.models import (
     run,
     tokens,
 )
-from tests.compression.pipelines import answer, compressed, fresh_error, pipeline_of
+from tests.compression.pipelines import Clock, answer, compressed, fresh_error, pipeline_of
 from tests.compression.samples import activations, float_layer
 
 ROWS = {"x": features(600)}
@@ -104,19 +104,6 @@ def test_max_error_finds_a_sparsity_near_the_limit():
     assert 0 < strict.sparsity < loose.sparsity
     with pytest.raises(ParameterError, match="the error of quantizing with no pruning"):
         pipeline_of(mlp(), ROWS, max_error=1e-4).run()
-
-
-class Clock:
-    """Moves a second each time that it is read, and may press Ctrl-C."""
-
-    def __init__(self, stop=None):
-        self.now, self.stop = 0, stop
-
-    def monotonic(self):
-        self.now += 1
-        if self.now == self.stop:
-            raise KeyboardInterrupt
-        return self.now
 
 
 @pytest.mark.parametrize("stop", [None, 200])
