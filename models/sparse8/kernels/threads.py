@@ -56,6 +56,18 @@ def _yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+_current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: None
+
+
+def _leave_core(core: int | None) -> None:
+    """In a virtual machine, Linux may wake a thread on its waker's core and leave it there."""
+    if core is not None and _current_core() == core:
+        with suppress(OSError):  # it has no other core
+            allowed = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, allowed - {core})
+            os.sched_setaffinity(0, allowed)
+
+
 class ThreadPool:
     """The threads that share large calls. Between calls they stay awake for a moment."""
 
@@ -84,8 +96,10 @@ class ThreadPool:
 
     def _wake_one(self) -> None:
         mailbox, waking, worker_loop = self.mailbox, self._waking, fork_join.worker_loop.call
+        callers_core = _current_core()
 
         def wake() -> None:
+            _leave_core(callers_core)
             waking.pop()
             worker_loop(mailbox)
 
