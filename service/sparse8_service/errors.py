@@ -2,7 +2,7 @@
 
 import math
 
-from sparse8.errors import LaterFormatError, Sparse8Error, option, shown
+from sparse8.errors import LaterFormatError, Sparse8Error, shown
 
 
 def as_query(field: str, value: object) -> str:
@@ -66,28 +66,11 @@ class OverloadedError(Sparse8Error):
         self.retry_after = max(1, math.ceil(retry_after))
 
 
-class QueueFullError(OverloadedError):
-    """The request would wait for `wait` seconds, which is `excess` too long."""
+class NotAdmittedError(OverloadedError):
+    """The request would wait for `wait` seconds, and end after `needed`."""
 
-    def __init__(self, wait: float, limit: float, excess: float) -> None:
-        super().__init__(
-            f"the server is busy: this request would wait about {wait:.3g} s, and "
-            f"{option('max_queue_seconds')} is {limit:g}; try again when its queue is shorter",
-            retry_after=wait,
-        )
-        self.wait = wait
-        self.excess = excess
-
-
-class TooLateError(OverloadedError):
-    """The request would wait for `wait` seconds, and end after `needed`, past its deadline."""
-
-    def __init__(self, wait: float, needed: float, allowed: float) -> None:
-        super().__init__(
-            f"the server is busy: this request would take about {needed:.3g} s, and its "
-            f"deadline is in {max(0, allowed):.3g} s; try again shortly",
-            retry_after=wait,
-        )
+    def __init__(self, message: str, wait: float, needed: float) -> None:
+        super().__init__(f"the server is busy: {message}", retry_after=wait)
         self.wait = wait
         self.needed = needed
 

@@ -3,23 +3,25 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from sparse8.errors import LimitError, option
 from sparse8.spec import Array
 from sparse8_service.core.inference import classification
-from sparse8_service.core.inference.scheduler import Scheduler, too_late
+from sparse8_service.core.inference.scheduler import Scheduler
 from sparse8_service.core.memory_budget import SMALL_BYTES, Claim
 from sparse8_service.core.request_context import RequestContext
 from sparse8_service.core.results import Answer
-from sparse8_service.errors import QueueFullError, TooLateError
+from sparse8_service.errors import NotAdmittedError
 from sparse8_service.process.executors import Executor
 from sparse8_service.process.settings import MiB, Settings
 from sparse8_service.registry.models.interface import CallPlan, PackedModel
 from sparse8_service.registry.residency import Residency, Resident
 
 _LOOP_CLASSIFICATION_BYTES = MiB // 8
+#: So many requests may be on their way to the queue, and not yet in its backlog.
+_BEING_DECODED = 3
 
 
 @dataclass(slots=True)
@@ -34,14 +36,14 @@ class Question:
     growth: int = 1
 
 
-class _Refusal(NamedTuple):
+@dataclass(slots=True)
+class _Refusal:
+    """The scheduler's last, for one model."""
+
     request_bytes: int
-    at: float
-    wait: float
-    #: For how long it holds for such a request.
+    #: What such a request takes, and when it could start, behind those let through since.
     seconds: float
-    #: If its deadline was the cause: the seconds until it would have ended.
-    needed: float | None = None
+    starts_at: float
 
 
 class Runner:
@@ -49,7 +51,6 @@ class Runner:
         self, settings: Settings, scheduler: Scheduler, codecs: Executor, residency: Residency
     ) -> None:
         self._max_output_bytes = int(settings.max_output_bytes)
-        self._max_queue_seconds = settings.max_queue_seconds
         self._scheduler = scheduler
         self._codecs = codecs
         self._residency = residency
@@ -60,17 +61,19 @@ class Runner:
 
         Under a flood, decoding only to refuse would take the time that admitted requests need.
         """
-        if self._refusals and (last := self._refusals.get(model)):
-            since = monotonic() - last.at
-            if since >= last.seconds or not self._scheduler.backlog_seconds():
-                del self._refusals[model]
-            elif last.request_bytes / 2 <= context.request_bytes <= last.request_bytes * 2:
-                if last.needed is None:
-                    raise QueueFullError(last.wait, self._max_queue_seconds, last.seconds - since)
-                wait, scale = last.wait - since, context.request_bytes / (last.request_bytes or 1)
-                needed = wait + scale * (last.needed - last.wait)
-                if error := too_late(wait, needed, context.deadline):
-                    raise error
+        if not (self._refusals and (last := self._refusals.get(model))):
+            return
+        now, scale = monotonic(), context.request_bytes / (last.request_bytes or 1)
+        if last.starts_at <= now:
+            del self._refusals[model]
+        elif 1 / 2 <= scale <= 2:
+            # Clients may have left, or the estimate be too high.
+            longest = self._scheduler.backlog_seconds() + _BEING_DECODED * last.seconds
+            wait = min(last.starts_at - now, longest)
+            needed = wait + scale * last.seconds
+            if refusal := self._scheduler.refusal(wait, needed, context.deadline):
+                raise refusal
+            last.starts_at = now + needed
 
     async def infer(
         self, resident: Resident, question: Question, context: RequestContext
@@ -97,15 +100,9 @@ class Runner:
             # Watching the client takes longer than a small call on a chain.
             is_small = model.has_exact_cost and size + foreseen <= SMALL_BYTES
             outputs = await (result if is_small else context.unless_abandoned(result))
-        except QueueFullError as full:
-            refusal = _Refusal(context.request_bytes, monotonic(), full.wait, full.excess)
-            self._refusals[model] = refusal
-            raise
-        except TooLateError as late:
-            refusal = _Refusal(
-                context.request_bytes, monotonic(), late.wait, late.wait, late.needed
-            )
-            self._refusals[model] = refusal
+        except NotAdmittedError as error:
+            seconds, starts_at = error.needed - error.wait, monotonic() + error.wait
+            self._refusals[model] = _Refusal(context.request_bytes, seconds, starts_at)
             raise
         finally:
             self._residency.end_call(resident)

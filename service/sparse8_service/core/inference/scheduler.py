@@ -17,7 +17,7 @@ from time import monotonic
 from sparse8.errors import option
 from sparse8_service.core.inference.jobs import InferenceJob, RequestBatch
 from sparse8_service.core.inference.latency_estimator import Slowdown, Slowdowns
-from sparse8_service.errors import OverloadedError, QueueFullError, TooLateError
+from sparse8_service.errors import NotAdmittedError, OverloadedError
 from sparse8_service.process.executors import LONG_CALLS, Executor
 from sparse8_service.registry.models.interface import CallPlan, PackedModel, Tensors
 
@@ -146,11 +146,24 @@ class Scheduler:
             return own_work + sum(min(own_work, seconds) for seconds in others)
 
         ahead = flow.backlog_seconds(now)
-        wait = seconds_until(ahead)
-        if (excess := wait - self._max_queue_seconds / _MARGIN) > 0:
-            return QueueFullError(wait, self._max_queue_seconds, excess)
         needed = seconds_until(ahead + job.cost * flow.slowdown.factor)
-        return too_late(wait, needed, job.deadline)
+        return self.refusal(seconds_until(ahead), needed, job.deadline)
+
+    def refusal(self, wait: float, needed: float, deadline: float) -> NotAdmittedError | None:
+        """For a request that would start after `wait` seconds, and end after `needed`."""
+        if _MARGIN * wait > self._max_queue_seconds:
+            message = (
+                f"this request would wait about {wait:.3g} s, and {option('max_queue_seconds')} "
+                f"is {self._max_queue_seconds:g}; try again when its queue is shorter"
+            )
+        elif _MARGIN * needed > (allowed := deadline - monotonic()):
+            message = (
+                f"this request would take about {needed:.3g} s, and its deadline is in "
+                f"{max(0, allowed):.3g} s; try again shortly"
+            )
+        else:
+            return None
+        return NotAdmittedError(message, wait, needed)
 
     def _expire(self, job: InferenceJob) -> None:
         waited = monotonic() - job.queued_at
@@ -230,11 +243,6 @@ class Scheduler:
         if flow.jobs:
             self._flows[flow.key] = flow
         self._end_turn(batch)
-
-
-def too_late(wait: float, needed: float, deadline: float) -> TooLateError | None:
-    allowed = deadline - monotonic()
-    return TooLateError(wait, needed, allowed) if _MARGIN * needed > allowed else None
 
 
 def _can_merge(first: CallPlan, other: CallPlan) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from sparse8.advice import option
@@ -14,7 +15,7 @@ from sparse8_service.core.monitoring.metrics import Metrics
 from sparse8_service.core.request_context import RequestContext
 from sparse8_service.core.results import Answer
 from sparse8_service.core.text import limits
-from sparse8_service.errors import RequestError
+from sparse8_service.errors import OverloadedError, RequestError
 from sparse8_service.process.executors import Executor
 from sparse8_service.process.settings import Settings
 from sparse8_service.registry.residency import Resident
@@ -75,7 +76,16 @@ class TextRunner:
         is_spanned = tasks.settings.task == "tag"
         context.claim.take(tokens * (_SPANNED_TOKEN_BYTES if is_spanned else _TOKEN_BYTES))
 
+        # Else a flood would have each request tokenized just before its deadline, for nobody.
+        queued_at = monotonic()
+        patience = min((context.deadline - queued_at) / 2, self._settings.max_queue_seconds)
+
         def tokenize() -> tuple[TextCall[T], list[Question]]:
+            if (waited := monotonic() - queued_at) > patience:
+                raise OverloadedError(
+                    f"the server is busy: this request waited {waited:.3g} s to be tokenized; "
+                    "try again shortly"
+                )
             call = prepare(tasks)
             return call, [Question(inputs, {}, growth=growth) for inputs in call.inputs()]
 
