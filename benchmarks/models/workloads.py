@@ -57,14 +57,13 @@ def tokenize(hub_id, texts, max_tokens=MAX_TOKENS):
 def padded(token_ids, input_names):
     """One batch, padded to its longest text, as the named inputs of an encoder."""
     lengths = np.array([len(ids) for ids in token_ids])
-    places = np.arange(lengths.max())
-    mask = places < lengths[:, None]
+    mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int64)
     ids[mask] = np.concatenate(token_ids)
     inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
     if "token_type_ids" in input_names:
-        first_ends = np.array([each.index(_SEPARATOR) for each in token_ids])
-        inputs["token_type_ids"] = inputs["attention_mask"] * (places > first_ends[:, None])
+        ends = ids == _SEPARATOR
+        inputs["token_type_ids"] = inputs["attention_mask"] * (ends.cumsum(axis=1) > ends)
     return {name: inputs[name] for name in input_names}
 
 

@@ -5,6 +5,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from urllib.parse import urlsplit
 
 import grpc
@@ -161,6 +162,33 @@ def test_a_request_like_one_that_was_too_late_is_refused_before_it_is_decoded(ow
         for each in ahead:
             each.cancel()
         eventually(lambda: metric(own.http, "sparse8_backlog_seconds") < 1)
+
+
+def test_texts_that_wait_too_long_for_the_tokenizer_are_refused(tmp_path):
+    slow = f"""{HOLDING}
+from sparse8.text import TextTasks
+from sparse8_service.core.text import runner
+
+embed, runner.usable_cores = TextTasks.embed, lambda: 1
+TextTasks.embed = lambda *call, **options: hold.wait_if_wanted() or embed(*call, **options)
+"""
+    formats.write_file(STATE, tmp_path / "m.safetensors")
+    flags = f"--model=m={tmp_path / 'm.safetensors'}", "--max-queue-seconds=1"
+    with (
+        new_hold() as hold,
+        running_server(*flags, prefix=with_patch(slow.format(hold.prefix[-1]))) as server,
+        connect(server) as http,
+        ThreadPoolExecutor() as pool,
+    ):
+        embed = partial(http.post, "/v2/models/m/embed", json={"inputs": "w1 w2"})
+        with hold.calls():
+            first = pool.submit(embed)
+            eventually(hold.has_a_call)
+            second = pool.submit(embed)
+            time.sleep(3)
+        assert first.result().is_success
+        assert second.result().status_code == 503
+        assert "to be tokenized" in second.result().text
 
 
 @pytest.fixture(scope="module")
