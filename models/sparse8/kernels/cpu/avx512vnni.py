@@ -21,4 +21,5 @@ AVX512_VNNI = CpuPath(
     most_memory=1.0,
     pick_cycles=0.35,
     byte_pick_cycles=0.6,
+    bytes_a_cycle=48,
 )

@@ -47,6 +47,8 @@ class CpuPath:
     byte_pick_cycles: float = 0.5
     #: What a `dot` saves when another has loaded its x.
     shared_load_cycles: float = 0.1
+    #: How fast weights arrive from the outer caches, on the best CPU that has the path.
+    bytes_a_cycle: float = 14
 
     @property
     def saturates(self) -> bool:

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sparse8.kernels.compiler.jit import Stage
+from sparse8.kernels.cpu import ISA
 from sparse8.spec.values import Array
-
-#: How fast weights arrive from the outer caches.
-_BYTES_A_CYCLE = 14
 
 
 class KernelOption(NamedTuple):
@@ -49,4 +47,4 @@ class Layout(ABC):
 
 def with_reading(cycles: float, nbytes: int) -> float:
     """Reading the weights hides most of the arithmetic, but not all: less of it must still win."""
-    return max(cycles, nbytes / _BYTES_A_CYCLE + cycles / 10)
+    return max(cycles, nbytes / ISA.bytes_a_cycle + cycles / 10)
