@@ -177,9 +177,9 @@ class Pipeline:
         if len(sparsity) > 1:
             shares = dict(zip(self._layers, sparsity, strict=True))
             return choices | {name: Choice(block, shares[name]) for name in self._candidates}
-        return choices | dict.fromkeys(
-            [] if self._spreads else self.counted, Choice(block, sparsity[0])
-        )
+        if self._spreads:  # the allocation sets them
+            return choices
+        return choices | dict.fromkeys(self.counted, Choice(block, sparsity[0]))
 
     @cached_property
     def _search(self) -> Search:

@@ -18,7 +18,6 @@ SECONDS_A_TIMING = 1.0
 
 class Baselines:
     def __init__(self, model: OnnxFile) -> None:
-        model.close()
         #: ONNX Runtime's dynamic quantization of the model, or None if it can't make one.
         self.int8 = _dynamic_int8(model.path)
         self._models = [each for each in (model, self.int8) if each]

@@ -89,11 +89,8 @@ def allocate(units: Sequence[Sequence[Variant]], sparsity: float) -> Allocation:
     # The last step may overshoot, so every layer gives some back.
     remaining = sum(map(_weights, variants))
     share = float(np.clip((remaining - wanted) / max(remaining - _kept(picks), 1), 0, 1))
-    choices, error, time = (
-        {},
-        _LASTING * sum(x.error for x in variants),
-        sum(x.time for x in variants),
-    )
+    error, time = _LASTING * sum(x.error for x in variants), sum(x.time for x in variants)
+    choices = {}
     for curves, row, column in picks:
         own = float(SPARSITIES[column] * share)
         choices[curves.name] = Choice(curves.blocks[row], own, curves.channels, curves.features)
